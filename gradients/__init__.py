@@ -1,0 +1,1 @@
+"""Common functions as ofg ops, each derivative stated once."""

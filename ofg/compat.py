@@ -1,0 +1,40 @@
+"""The PyTensor internals that ofg relies on and that move between minor releases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytensor.compile.builders import FinalizedOpFromGraph
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FrozenFunctionGraph, FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.graph.replace import _vectorize_node as vectorize_node
+from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, get_active_mode
+from pytensor.tensor.rewriting.ofg import inline_symbolic_for_fusion
+
+__all__ = ["FinalizedOpFromGraph", "get_active_mode", "vectorize_node"]
+
+
+def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable], nodes: Sequence[Apply]) -> Any:
+    """Make the interned inner graph that PyTensor's linkers read, keeping the order of `nodes`."""
+    return FrozenFunctionGraph.from_toposort(inputs, outputs, nodes)
+
+
+def inner_graph(op: Any) -> FrozenFunctionGraph | None:
+    """The replaceable inner graph of a scan, a stock OpFromGraph or the like."""
+    return op.fgraph if hasattr(op, "clone_with_inner_graph") else None
+
+
+def with_inner_graph(op: Any, fgraph: FunctionGraph) -> Op:
+    return op.clone_with_inner_graph(fgraph)
+
+
+def set_active_mode(fgraph: Any, mode: Mode) -> None:
+    """Set the mode that later rewrites of this graph, and of its inner graphs, will see."""
+    fgraph._compile_mode = mode
+
+
+def open_fusible_stock_ops(fgraph: FunctionGraph) -> None:
+    """Write out softmax and the like, as stock does just before its own fusion."""
+    dfs_rewriter(inline_symbolic_for_fusion).rewrite(fgraph)
+    MergeOptimizer().rewrite(fgraph)

@@ -1,0 +1,359 @@
+"""The op: a body, with optional rules and a declared pattern, that PyTensor can call and differentiate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, Self
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FrozenFunctionGraph, FunctionGraph
+from pytensor.graph.traversal import ancestors
+from pytensor.graph.type import Type
+from pytensor.tensor.type import DenseTensorType, discrete_dtypes
+
+from ofg import compat
+from ofg.batching import batch_definition, is_elementwise, vectorize
+from ofg.body import Body, HasBody
+from ofg.derivatives import Definition, Derivatives
+from ofg.graphs import captured_variables, cast_term, dtype_of, is_zeros, rebuild_node
+from ofg.links import Links, Table, disconnected, is_live, keep_terms, mask_of
+from ofg.pickling import HoldsFunctions
+from ofg.retyping import adapt_argument, retype
+from ofg.rules import Mode, Rule
+
+# What an op works out for itself, and so neither pickles nor hands on to an altered copy.
+_DERIVED = (
+    *("fgraph", "_fn", "_inner_shape_template", "_inner_shape_frozen"),
+    *("_derivatives", "_derivative_calls", "_boolean_pattern", "_specialize", "_shapes_follow_values"),
+)
+
+
+class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
+    """Make one op of a graph, with derivatives that are right in both modes and at every order.
+
+    Parameters
+    ----------
+    inputs, outputs
+        The graph. Every variable that it depends on, shared ones included, must be among `inputs`.
+    inline
+        By default, and if true, the body is written out when a function is compiled, so that it is
+        optimized and fused with its neighbours. If false, it is compiled once and called.
+    pullback, pushforward
+        Optional rules, `pullback(inputs, outputs, cotangents)` and `pushforward(inputs, tangents)`.
+        Either gives both modes. A rule is a callable, an op, or a list with one entry per result: a
+        callable, an op, a disconnected or null variable, or None for the default.
+    connection_pattern
+        `connection_pattern[i][j]` is false if no derivative may pass between input i and output j.
+    name
+        For printing.
+    **stock_arguments
+        The other arguments of PyTensor's `OpFromGraph`, such as `lop_overrides`.
+    """
+
+    is_compiled = False
+
+    def __init__(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        *,
+        inline: bool | None = None,
+        pullback: Any = None,
+        pushforward: Any = None,
+        connection_pattern: Sequence[Sequence[bool]] | None = None,
+        name: str | None = None,
+        **stock_arguments: Any,
+    ) -> None:
+        for noun, variables in (("inputs", inputs), ("outputs", outputs)):
+            if not isinstance(variables, list | tuple) or not all(isinstance(v, Variable) for v in variables):
+                raise TypeError(f"The {noun} must be a list of PyTensor variables, got {variables!r}.")
+        if not outputs:
+            raise ValueError("An op needs at least one output.")
+        prebuilt = stock_arguments.pop("fgraph", None)
+        body = Body(inputs, outputs) if prebuilt is None else _body_of(prebuilt)
+        super().__init__(
+            list(inputs),
+            list(outputs),
+            pullback=pullback,
+            pushforward=pushforward,
+            name=name,
+            fgraph=body.freeze(),
+            **stock_arguments,
+        )
+        if not self.destroy_map and (writers := [node.op for node in body.nodes if node.op.destroy_map]):
+            raise TypeError(
+                f"The body holds the in-place op {writers[0]}, which could overwrite a caller's array. "
+                "Use its ordinary form: the compiler works in place wherever that is safe."
+            )
+        rules = {}
+        for mode, source in zip(Mode, (self.pullback_overrides, self.pushforward_overrides), strict=True):
+            if source is not None:
+                rules[mode] = Rule(mode, source)
+                rules[mode].check_entries(len(mode.sides(inputs, outputs)[1]))
+        self.inline = inline
+        self.input_names = [variable.name for variable in inputs]
+        self._define(Definition(body, rules, _declared_masks(connection_pattern, len(inputs), len(outputs))))
+
+    def _define(self, definition: Definition) -> None:
+        self.definition, self.body = definition, definition.body
+        self.input_types = [variable.type for variable in self.body.inputs]
+        self.output_types = [variable.type for variable in self.body.outputs]
+        self.is_plain = not (definition.rules or definition.declared or self._has_own_derivatives)
+        # Stock inlines on this flag even before a gradient is taken, which would lose the rules.
+        self.is_inline = bool(self.inline) and self.is_plain and not self.destroy_map
+
+    def redefined(self, definition: Definition) -> Self:
+        """An op of the same class, name and settings, with another definition."""
+        new = self.__copy__()
+        new._define(definition)
+        return new
+
+    @cached_property
+    def fgraph(self) -> FrozenFunctionGraph:  # type: ignore[override]
+        return self.body.freeze()
+
+    def clone_with_inner_graph(self, inner_fgraph: FunctionGraph | FrozenFunctionGraph) -> Self:
+        new = self.redefined(replace(self.definition, body=_body_of(inner_fgraph)))
+        new.is_compiled = True
+        return new
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(self) is type(other) and self._identity() == other._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.definition, self.inline, self.destroy_map, self.is_compiled
+
+    def __hash__(self) -> int:
+        return hash(self.body)
+
+    def __str__(self) -> str:
+        return self.name or type(self).__name__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in self.__dict__.items() if key not in _DERIVED}
+
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        new.__dict__.update(self.__getstate__())
+        return new
+
+    def _holds_functions(self) -> bool:
+        return bool(self.definition.rules)
+
+    # Calls
+
+    def make_node(self, *inputs: Any) -> Apply:
+        if len(inputs) != len(self.input_types):
+            raise ValueError(f"Expected {len(self.input_types)} input(s) to {self}, got {len(inputs)}.")
+        if self.is_compiled or self.destroy_map:
+            return super().make_node(*inputs)
+        if self._broadcasts_over(inputs):
+            return self.redefined(batch_definition(self, inputs)).make_node(*inputs)
+        arguments = [self._adapt(position, argument) for position, argument in enumerate(inputs)]
+        specialized = self._specialized_for(arguments)
+        outputs = specialized.body.outputs
+        if self._shapes_follow_values and any(_may_be_known(argument) for argument in arguments):
+            outputs = specialized.body.bind(arguments, rebuild_node)
+        # Known lengths only sharpen the types, so the node keeps the op that the caller holds.
+        same_meaning = list(map(_meaning, specialized.input_types)) == list(map(_meaning, self.input_types))
+        return Apply(self if same_meaning else specialized, arguments, [output.type() for output in outputs])
+
+    def body_for(self, arguments: Sequence[Variable]) -> Body:
+        return self._specialized_for(arguments).body
+
+    def _adapt(self, position: int, argument: Any) -> Variable:
+        declared = self.input_types[position]
+        if isinstance(argument, Variable) and argument.type == declared:
+            return argument
+        try:
+            return adapt_argument(argument, declared)
+        except TypeError as error:
+            actual = argument.type if isinstance(argument, Variable) else type(argument).__name__
+            raise TypeError(f"Input {position} of {self} is {declared}, but got {actual}. {error}") from None
+
+    def _broadcasts_over(self, inputs: Sequence[Any]) -> bool:
+        if not all(isinstance(getattr(variable, "type", None), DenseTensorType) for variable in inputs):
+            return False
+        extra = [
+            new.ndim - getattr(old, "ndim", 0) for new, old in zip(inputs, self.input_types, strict=True)
+        ]
+        return any(extra) and min(extra) >= 0 and is_elementwise(self.body)
+
+    def _specialized_for(self, arguments: Sequence[Variable]) -> Self:
+        types = [argument.type for argument in arguments]
+        return self if self.is_compiled or types == self.input_types else self._specialize(*types)
+
+    @cached_property
+    def _specialize(self) -> Callable[..., Any]:
+        @lru_cache(maxsize=64)
+        def specialize(*types: Type) -> OpFromGraph:
+            return self.redefined(
+                replace(self.definition, body=retype(self.body, [type_() for type_ in types]))
+            )
+
+        return specialize
+
+    @cached_property
+    def _shapes_follow_values(self) -> bool:
+        """Whether a constant argument, such as a size, can make an output's static shape known."""
+        return any(
+            node.op._output_type_depends_on_input_value or getattr(node.op, "_shapes_follow_values", False)
+            for node in self.body.nodes
+        )
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        # Folding would run the body before the rewrites that make it stable.
+        return False
+
+    # Derivatives
+
+    @property
+    def _has_own_derivatives(self) -> bool:
+        """Whether a subclass has replaced the methods that the table describes."""
+        methods = ("pullback", "pushforward", "connection_pattern")
+        return any(getattr(type(self), method) is not getattr(OpFromGraph, method) for method in methods)
+
+    @cached_property
+    def _derivatives(self) -> Derivatives:
+        return Derivatives(self.definition, str(self))
+
+    @property
+    def link_table(self) -> Table | None:
+        """For each output, which inputs it is connected to, and which of those links are null."""
+        return None if self._has_own_derivatives else self._derivatives.table
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return self._boolean_pattern
+
+    @cached_property
+    def _boolean_pattern(self) -> list[list[bool]]:
+        width = len(self.output_types)
+        rows = self._derivatives.by_target[Mode.REVERSE]
+        return [[digit == "1" for digit in reversed(f"{links.mask:0{width}b}")] for links in rows]
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]
+    ) -> list[Variable]:
+        return self.derivative(Mode.REVERSE, inputs, outputs, cotangents)
+
+    def pushforward(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
+    ) -> list[Variable]:
+        return self.derivative(Mode.FORWARD, inputs, outputs, self._without_unasked(tangents))
+
+    def _without_unasked(self, tangents: Sequence[Variable]) -> list[Variable]:
+        """Stock's driver gives zeros to inputs that it is not differentiating; they must not meet a null."""
+        has_null = Links()
+        for links in self._derivatives.table:
+            has_null |= links
+        return keep_terms(tangents, ~(has_null.null_mask & mask_of(map(is_zeros, tangents))))
+
+    def derivative(
+        self, mode: Mode, inputs: Sequence[Variable], outputs: Sequence[Variable], seeds: Sequence[Variable]
+    ) -> list[Variable]:
+        """The pullback or the pushforward, for any mix of live, disconnected and null seeds."""
+        primals = mode.sides(inputs, outputs)[0]
+        if len(seeds) != len(primals):
+            raise ValueError(f"The {mode} of {self} needs {len(primals)} term(s), got {len(seeds)}.")
+        state = Links.of(seeds)
+        decided = [links.outcome(state) for links in self._derivatives.by_target[mode]]
+        computed = {}
+        if None in decided:
+            seeds = [cast_term(seed, primal) for seed, primal in zip(seeds, primals, strict=True)]
+            computed = self._derivative_call(mode, state.live_mask)([*inputs, *outputs, *seeds])
+        return [computed[target] if term is None else term for target, term in enumerate(decided)]
+
+    @cached_property
+    def _derivative_calls(self) -> dict[tuple[Mode, int], "_DerivativeCall"]:
+        return {}
+
+    def _derivative_call(self, mode: Mode, live: int) -> "_DerivativeCall":
+        if (mode, live) not in self._derivative_calls:
+            self._derivative_calls[mode, live] = _DerivativeCall(self, mode, live)
+        return self._derivative_calls[mode, live]
+
+
+class _DerivativeCall:
+    """A derivative of `parent` as an op of its own, which takes only the arguments that it uses."""
+
+    def __init__(self, parent: OpFromGraph, mode: Mode, live: int) -> None:
+        derivatives = parent._derivatives
+        seeds, self.terms = derivatives.build(mode, live)
+        self.targets = [target for target, term in self.terms.items() if is_live(term)]
+        if not self.targets:
+            return
+        results = [self.terms[target] for target in self.targets]
+        primals = [*derivatives.inputs, *derivatives.outputs]
+        slots = [*primals, *seeds]
+        tied = len(parent.definition.rules) == len(Mode)
+        used = set(slots if tied else ancestors(results, slots))
+        self.slots = [slot for slot, variable in enumerate(slots) if variable in used and is_live(variable)]
+        self.captured = captured_variables(slots, results)
+        entries = [
+            _OtherRule(parent, mode.other, self.targets, slot - len(primals))
+            if slot >= len(primals)
+            else None
+            for slot in self.slots
+        ]
+        self.op = OpFromGraph(
+            [*(slots[slot] for slot in self.slots), *self.captured],
+            results,
+            inline=parent.inline,
+            pullback=[*entries, *(None for _ in self.captured)] if tied else None,
+            name=f"{parent}_{mode}",
+        )
+
+    def __call__(self, arguments: Sequence[Variable]) -> dict[int, Variable]:
+        if not self.targets:
+            return self.terms
+        results = self.op.make_node(*(arguments[slot] for slot in self.slots), *self.captured).outputs
+        return self.terms | dict(zip(self.targets, results, strict=True))
+
+
+@dataclass(frozen=True)
+class _OtherRule:
+    """With rules for both modes, each is the other's derivative in its seed.
+
+    Stock's default pushforward is the pullback of a pullback, and this is how it meets the forward rule.
+    """
+
+    parent: OpFromGraph
+    mode: Mode
+    seed_positions: Sequence[int]
+    target: int
+
+    def __call__(self, arguments: list[Variable], _: list[Variable], terms: list[Variable]) -> Variable:
+        n_inputs, n_outputs = len(self.parent.input_types), len(self.parent.output_types)
+        inputs, outputs = arguments[:n_inputs], arguments[n_inputs : n_inputs + n_outputs]
+        seeds = [disconnected()] * self.mode.sides(n_inputs, n_outputs)[0]
+        for position, term in zip(self.seed_positions, terms, strict=True):
+            seeds[position] = term
+        return self.parent.derivative(self.mode, inputs, outputs, seeds)[self.target]
+
+
+def _body_of(fgraph: FunctionGraph | FrozenFunctionGraph) -> Body:
+    return Body(fgraph.inputs, fgraph.outputs, fgraph.toposort())
+
+
+def _meaning(type_: Type) -> Any:
+    return (type_.dtype, type_.broadcastable) if isinstance(type_, DenseTensorType) else type_
+
+
+def _may_be_known(argument: Variable) -> bool:
+    return dtype_of(argument) in discrete_dtypes and (argument.owner is not None or hasattr(argument, "data"))
+
+
+def _declared_masks(pattern: Any, n_inputs: int, n_outputs: int) -> tuple[int, ...] | None:
+    if pattern is None:
+        return None
+    if len(pattern) != n_inputs or any(np.ndim(row) != 1 or len(row) != n_outputs for row in pattern):
+        raise ValueError(
+            f"connection_pattern needs a row for each of {n_inputs} input(s), "
+            f"holding a bool for each of {n_outputs} output(s); got {pattern!r}."
+        )
+    return tuple(mask_of(row[output] for row in pattern) for output in range(n_outputs))
+
+
+compat.vectorize_node.register(OpFromGraph, vectorize)

@@ -1,0 +1,163 @@
+"""The `@op` decorator: trace a Python function into an op, once for each signature of its inputs."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from operator import itemgetter
+from typing import Any, overload
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import float_dtypes
+
+from ofg.derivatives import Definition
+from ofg.graphs import captured_variables, dtype_of, placeholder
+from ofg.op_from_graph import OpFromGraph
+from ofg.pickling import HoldsFunctions
+from ofg.rules import Mode, Rule
+
+_MAX_TRACES = 128
+
+
+@dataclass(frozen=True)
+class _Trace:
+    op: OpFromGraph
+    captured: list[Variable]
+    pack: Callable[[list[Variable]], Any]
+
+
+class TracedOp(HoldsFunctions):
+    """A function of PyTensor variables, each call of which becomes one `OpFromGraph` node."""
+
+    def __init__(self, function: Callable[..., Any], inline: bool | None = None) -> None:
+        if not callable(function):
+            raise TypeError(f"@ofg.op decorates a function, not {type(function).__name__}.")
+        update_wrapper(self, function, updated=())
+        self._function, self._inline = function, inline
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._signature = inspect.signature(function)
+        self._rules: dict[Mode, Callable[..., Any]] = {}
+        self._traces: dict[Hashable, _Trace] = {}
+
+    def pullback[F: Callable[..., Any]](self, rule: F) -> F:
+        """Set the reverse rule, `rule(inputs, outputs, cotangents)`, which returns a term per input."""
+        return self._set_rule(Mode.REVERSE, rule)
+
+    def pushforward[F: Callable[..., Any]](self, rule: F) -> F:
+        """Set the forward rule, `rule(inputs, tangents)`, which returns a term per output."""
+        return self._set_rule(Mode.FORWARD, rule)
+
+    def _set_rule[F: Callable[..., Any]](self, mode: Mode, rule: F) -> F:
+        if not callable(rule):
+            raise TypeError(f"The {mode} of {self._name} must be callable, not {type(rule).__name__}.")
+        self._rules[mode] = rule
+        self._traces.clear()
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
+        bound.apply_defaults()
+        static = bound.kwargs
+        arguments, literals = self._as_variables(bound.args)
+        key = (
+            tuple(argument.type for argument in arguments),
+            tuple(literals.items()),
+            tuple((name, self._static_key(name, value)) for name, value in static.items()),
+            pytensor.config.floatX,
+        )
+        trace = self._traces.pop(key, None) or self._trace(arguments, literals, static)
+        # A function that makes its own generator must draw anew in each call, as it would inline.
+        if not any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured)):
+            self._traces[key] = trace
+            if len(self._traces) > _MAX_TRACES:
+                self._traces.pop(next(iter(self._traces)), None)
+        return trace.pack(trace.op.make_node(*arguments, *trace.captured).outputs)
+
+    def _as_variables(self, args: Sequence[Any]) -> tuple[list[Variable], dict[int, Any]]:
+        """The arguments as variables, and those that the function is given as they are.
+
+        A Python number must not widen float32 arithmetic. A float just takes the others' dtype. An
+        int may be an index or a size, so it stays an int: a literal one wherever int64 would widen.
+        """
+        variables = {i: self._as_variable(i, arg) for i, arg in enumerate(args) if type(arg) is not float}
+        floats = [dtype for dtype in map(dtype_of, variables.values()) if dtype in float_dtypes]
+        dtype = np.result_type(*floats).name if floats else pytensor.config.floatX
+        literals = {
+            i: arg for i, arg in enumerate(args) if arg is None or (type(arg) is int and dtype != "float64")
+        }
+        variables |= {i: pt.constant(arg, dtype=dtype) for i, arg in enumerate(args) if type(arg) is float}
+        return [variables[i] for i in range(len(args))], literals
+
+    def _as_variable(self, position: int, argument: Any) -> Variable:
+        if isinstance(argument, Variable):
+            return argument
+        if argument is None:
+            return pt.NoneConst
+        try:
+            return pt.as_tensor_variable(argument)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise TypeError(
+                f"Argument {position} of {self._name}() cannot be made a tensor: {argument!r}. "
+                "If it is a setting, make it keyword-only."
+            ) from error
+
+    def _static_key(self, name: str, value: Any) -> Hashable:
+        if isinstance(value, list | tuple):
+            return type(value), *(self._static_key(name, item) for item in value)
+        if isinstance(value, Variable) or not isinstance(value, Hashable):
+            raise TypeError(
+                f"The keyword-only argument {name!r} of {self._name}() is static, so it must be a hashable "
+                f"Python value, not {type(value).__name__}. Make it positional to pass a tensor."
+            )
+        # 1, 1.0 and True compare equal, as do 0.0 and -0.0, yet each may trace differently.
+        return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+    def _trace(
+        self, arguments: list[Variable], literals: dict[int, Any], static: Mapping[str, Any]
+    ) -> _Trace:
+        inputs = [placeholder(argument) for argument in arguments]
+        for variable, parameter in zip(inputs, self._signature.parameters.values(), strict=False):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                break
+            variable.name = parameter.name
+        result = self._function(*(literals.get(i, variable) for i, variable in enumerate(inputs)), **static)
+        several = isinstance(result, list | tuple)
+        outputs = list(result) if several else [result]
+        if not outputs or not all(isinstance(output, Variable) for output in outputs):
+            raise TypeError(
+                f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}."
+            )
+        captured = captured_variables(inputs, outputs)
+        op = OpFromGraph([*inputs, *captured], outputs, inline=self._inline, name=self._name)
+        rules = {mode: Rule(mode, rule, static) for mode, rule in self._rules.items()}
+        op = op.redefined(Definition(op.body, rules, n_captured=len(captured)))
+        # A named tuple is rebuilt by `_make`.
+        pack = getattr(result, "_make", type(result)) if several else itemgetter(0)
+        return _Trace(op, captured, pack)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_traces": {}}
+
+    def __repr__(self) -> str:
+        return f"<ofg.op {self._name}{self._signature}>"
+
+
+@overload
+def op(function: Callable[..., Any], /, *, inline: bool | None = None) -> TracedOp: ...
+@overload
+def op(*, inline: bool | None = None) -> Callable[[Callable[..., Any]], TracedOp]: ...
+def op(function: Any = None, /, *, inline: bool | None = None) -> Any:
+    """Turn a function of PyTensor variables into an op that takes any dtype, rank and static shape.
+
+    Positional arguments are the op's inputs, and keyword-only arguments are static. The function returns
+    a variable or a tuple of them. `inline` is as for `OpFromGraph`.
+    """
+    return partial(TracedOp, inline=inline) if function is None else TracedOp(function, inline)
