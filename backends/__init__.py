@@ -1,0 +1,1 @@
+"""Lowerings of PyTensor graphs. A backend never states a derivative."""

@@ -1,0 +1,187 @@
+"""SIMD values with NumPy's dtypes and Python's operators, over llvmlite's builder.
+
+No operation carries a fast-math flag. Even contraction is unsafe in a user's graph: it leaves
+`a * b - maximum(a * b, c)` with a rounding error that `exp` can blow up. Code asks for `multiply_add`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import DTypeLike
+
+type Operand = Vector | float
+
+BOOL = np.dtype(bool)
+_INT32 = ir.IntType(32)
+
+
+def numba_type(dtype: DTypeLike) -> Any:
+    return numba.from_dtype(np.dtype(dtype))
+
+
+def element_type(dtype: np.dtype, in_memory: bool = False) -> ir.Type:
+    if dtype.kind == "f":
+        return ir.DoubleType() if dtype.itemsize == 8 else ir.FloatType()
+    return ir.IntType(1 if dtype == BOOL and not in_memory else 8 * dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Where vectors are emitted, and how many elements each holds."""
+
+    builder: Any
+    width: int
+    has_fma: bool
+
+    def type_of(self, dtype: np.dtype, in_memory: bool = False) -> ir.VectorType:
+        return ir.VectorType(element_type(dtype, in_memory), self.width)
+
+    def constant(self, value: Any, dtype: DTypeLike) -> "Vector":
+        """The same number in every lane, or one number for each."""
+        dtype = np.dtype(dtype)
+        values = np.broadcast_to(np.asarray(value).astype(dtype), self.width).tolist()
+        return Vector(self, ir.Constant(self.type_of(dtype), values), dtype)
+
+    def splat(self, scalar: ir.Value, dtype: np.dtype) -> "Vector":
+        blank = ir.Constant(self.type_of(dtype), None)
+        first = self.builder.insert_element(blank, scalar, _INT32(0))
+        everywhere = ir.Constant(ir.VectorType(_INT32, self.width), None)
+        return Vector(self, self.builder.shuffle_vector(first, blank, everywhere), dtype)
+
+    def scratch(self, dtype: np.dtype) -> ir.Value:
+        """A pointer to the first element of room for one vector, which starts out as zeros."""
+        with self.builder.goto_entry_block():
+            room = self.builder.alloca(self.type_of(dtype, in_memory=True))
+            self.constant(0, dtype).store(room)
+            return self.builder.bitcast(room, element_type(dtype, in_memory=True).as_pointer())
+
+    def load(self, address: ir.Value, dtype: np.dtype) -> "Vector":
+        pointer = self.builder.bitcast(address, self.type_of(dtype, in_memory=True).as_pointer())
+        stored = Vector(self, self.builder.load(pointer, align=dtype.itemsize), _stored_as(dtype))
+        return stored.astype(dtype)
+
+
+def _stored_as(dtype: np.dtype) -> np.dtype:
+    return np.dtype("uint8") if dtype == BOOL else dtype
+
+
+def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., "Vector"]:
+    def method(self: "Vector", other: Operand) -> "Vector":
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        operands = self.value, self.like(other).value
+        return Vector(self.lanes, emit(*(reversed(operands) if swap else operands)), self.dtype)
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[..., "Vector"]:
+    def method(self: "Vector", other: Operand) -> "Vector":
+        builder = self.builder
+        if self.is_float:
+            compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if self.dtype.kind == "i" else builder.icmp_unsigned
+        return Vector(self.lanes, compare(symbol, self.value, self.like(other).value), BOOL)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    lanes: Lanes
+    value: ir.Value
+    dtype: np.dtype
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
+    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    @property
+    def builder(self) -> Any:
+        return self.lanes.builder
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def like(self, other: Operand) -> "Vector":
+        return other if isinstance(other, Vector) else self.lanes.constant(other, self.dtype)
+
+    def __neg__(self) -> "Vector":
+        return Vector(self.lanes, self.builder.fneg(self.value), self.dtype) if self.is_float else 0 - self
+
+    def __invert__(self) -> "Vector":
+        return self ^ -1
+
+    def __abs__(self) -> "Vector":
+        return self.intrinsic("fabs") if self.is_float else where(self < 0, -self, self)
+
+    def intrinsic(self, name: str, *others: Operand) -> "Vector":
+        operands = [self.value, *(self.like(other).value for other in others)]
+        signature = ir.FunctionType(self.value.type, [self.value.type] * len(operands))
+        full_name = f"llvm.{name}.v{self.lanes.width}f{8 * self.dtype.itemsize}"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+        return Vector(self.lanes, self.builder.call(function, operands), self.dtype)
+
+    def multiply_add(self, factor: Operand, term: Operand) -> "Vector":
+        """`self * factor + term`, rounded once where the processor can."""
+        return self.intrinsic("fma", factor, term) if self.lanes.has_fma else self * factor + term
+
+    def nan_where(self, condition: "Vector") -> "Vector":
+        """All bits set is a NaN, so this takes one `or` where a blend is slower."""
+        bits = self.bits
+        ones = Vector(self.lanes, self.builder.sext(condition.value, bits.value.type), bits.dtype)
+        return (bits | ones).view(self.dtype)
+
+    def view(self, dtype: DTypeLike) -> "Vector":
+        dtype = np.dtype(dtype)
+        return Vector(self.lanes, self.builder.bitcast(self.value, self.lanes.type_of(dtype)), dtype)
+
+    @property
+    def bits(self) -> "Vector":
+        return self.view(f"u{self.dtype.itemsize}")
+
+    def astype(self, dtype: DTypeLike) -> "Vector":
+        dtype, builder, signed = np.dtype(dtype), self.builder, self.dtype.kind == "i"
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.differs(0)
+        if self.dtype == BOOL:
+            return where(self, self.lanes.constant(1, dtype), 0)
+        wider = dtype.itemsize > self.dtype.itemsize
+        if dtype.kind == "f" and self.is_float:
+            convert = builder.fpext if wider else builder.fptrunc
+        elif dtype.kind == "f":
+            convert = builder.sitofp if signed else builder.uitofp
+        elif self.is_float:
+            raise TypeError("LLVM leaves the conversion of NaN to an integer undefined.")
+        else:
+            convert = (builder.sext if signed else builder.zext) if wider else builder.trunc
+        return Vector(self.lanes, convert(self.value, self.lanes.type_of(dtype)), dtype)
+
+    def lane(self, index: int) -> ir.Value:
+        return self.builder.extract_element(self.value, _INT32(index))
+
+    def store(self, address: ir.Value) -> None:
+        stored = self.astype(_stored_as(self.dtype)).value
+        self.builder.store(
+            stored, self.builder.bitcast(address, stored.type.as_pointer()), self.dtype.itemsize
+        )
+
+
+def where(condition: Vector, if_true: Operand, if_false: Operand) -> Vector:
+    model = if_true if isinstance(if_true, Vector) else if_false
+    assert isinstance(model, Vector), "one branch has to give the dtype"
+    chosen = condition.builder.select(condition.value, model.like(if_true).value, model.like(if_false).value)
+    return Vector(condition.lanes, chosen, model.dtype)

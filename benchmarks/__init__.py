@@ -1,0 +1,1 @@
+"""Speed measurements. `make bench` runs them all; `python -m benchmarks NAME` runs one."""

@@ -1,0 +1,99 @@
+import itertools
+
+import numpy as np
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
+
+from scripts.make_coefficients import render
+from tests.backends.numba.accuracy import FUNCTIONS, compile_in_loop, worst_error
+from tests.support import ROOT, run_python
+
+each_dtype = pytest.mark.parametrize("dtype", ["float64", "float32"])
+IEEE = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "log1mexp": lambda x: np.where(x < -1, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    "sigmoid": special.expit,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "tanh": np.tanh,
+}
+
+
+def special_values(dtype):
+    info = np.finfo(dtype)
+    positive = [
+        0,
+        info.smallest_subnormal,
+        info.tiny / 3,
+        info.tiny,
+        0.5,
+        1,
+        2,
+        2.5,
+        3,
+        1e4,
+        info.max,
+        np.inf,
+    ]
+    values = np.array([*positive, np.nan], dtype)
+    return np.concatenate([values, -values])
+
+
+def assert_same_ieee(got, expected):
+    info = np.finfo(got.dtype)
+    assert_allclose(got, expected, rtol=4 * info.eps, atol=0)
+    numbers = ~np.isnan(expected)
+    assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
+
+
+@each_dtype
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_error_is_within_four_ulp(name, dtype):
+    assert worst_error(name, dtype, size=500) <= 4
+
+
+@each_dtype
+@pytest.mark.parametrize("name", IEEE)
+def test_nan_infinities_zeros_and_subnormals(name, dtype):
+    x = special_values(dtype)
+    with np.errstate(all="ignore"):
+        assert_same_ieee(compile_in_loop(FUNCTIONS[name][0], dtype)(x), IEEE[name](x))
+
+
+@each_dtype
+def test_pow_has_the_special_cases_of_c(dtype):
+    x, y = np.array(list(itertools.product(special_values(dtype), repeat=2))).T
+    with np.errstate(all="ignore"):
+        assert_same_ieee(compile_in_loop(pt.pow, dtype, 2)(x, y), np.power(x, y))
+
+
+def test_log_beside_a_power_of_the_same_base():
+    x = np.concatenate([special_values("float64"), np.random.default_rng(0).lognormal(0, 5, 200)])
+    _, got = compile_in_loop(lambda x, y: (x**y, pt.log(x)), "float64", 2)(x, x)
+    with np.errstate(all="ignore"):
+        assert_same_ieee(got, np.log(x))
+
+
+@pytest.mark.parametrize("target", ["generic", "host_without_avx512"])
+def test_accuracy_on_other_processors(target):
+    """The generic target has 128-bit vectors and no fused multiply-add."""
+    from llvmlite.binding import get_host_cpu_features
+
+    features = get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
+    environment = (
+        {"NUMBA_CPU_NAME": "generic"} if target == "generic" else {"NUMBA_CPU_FEATURES": features.flatten()}
+    )
+    code = """
+        from tests.backends.numba.accuracy import FUNCTIONS, worst_error
+        print(max(worst_error(name, dtype, 200) for name in FUNCTIONS for dtype in ("float64", "float32")))
+    """
+    assert float(run_python(code, **environment)) <= 4
+
+
+def test_committed_coefficients_are_the_generated_ones():
+    assert render() == (ROOT / "backends/numba/coefficients.py").read_text()

@@ -1,0 +1,65 @@
+"""Evaluators and small ops that many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytensor
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+
+ROOT = Path(__file__).parents[1]
+PLAIN, REWRITTEN = Mode("py", None), Mode("py", "fast_run")
+X, Y, T = np.array([0.4, 0.8, 1.5]), np.array([0.6, 1.1, 2.5]), np.array([1.0, -3.0, 0.25])
+
+
+def compile_graph(inputs, outputs, mode=REWRITTEN):
+    return pytensor.function(list(inputs), outputs, mode=mode, on_unused_input="ignore")
+
+
+def evaluate(outputs, values, mode=REWRITTEN):
+    return compile_graph(values, outputs, mode)(*values.values())
+
+
+def ops_of(function):
+    return [node.op for node in function.maker.fgraph.toposort()]
+
+
+def loops_of(function):
+    from ofg.backends.numba.region import Loop
+
+    return [op for op in ops_of(function) if isinstance(op, Loop)]
+
+
+def run_python(code, cwd=ROOT, **environment):
+    """Run code in a fresh process, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class Opaque(Op):
+    """sinh as a black box that has no derivative, and counts its evaluations."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def make_node(self, x):
+        return Apply(self, [x], [x.type()])
+
+    def perform(self, node, inputs, storage):
+        self.calls += 1
+        storage[0][0] = np.sinh(inputs[0])
+
+    def infer_shape(self, node, shapes):
+        return shapes
+
+
+class Counted(Opaque):
+    def pullback(self, inputs, outputs, cotangents):
+        return [cotangents[0] * (1 + outputs[0] ** 2) ** 0.5]

@@ -1,0 +1,84 @@
+import ast
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+SOURCES = ["ofg", "gradients", "backends"]
+LAYERS = {"ofg": ("ofg.gradients", "ofg.backends"), "gradients": ("ofg.backends",)}
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in SOURCES:
+        shutil.copytree(
+            ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+        (requirement,) = (source / "dist").glob("*.whl")
+    else:
+        identity = [
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+            run("git", *arguments, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    options = ["--no-deps", "--no-build-isolation", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["ofg"]
+    assert (site / "ofg/py.typed").exists()
+
+    shutil.copytree(ROOT / "examples", tmp_path / "demo")
+    code = f"""
+        import sys, defective_circuits
+        defective_circuits.main()
+        files = [module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "ofg"]
+        assert all(file.startswith({str(site)!r}) for file in files), files
+    """
+    assert "-293.03289" in run_python(code, cwd=tmp_path / "demo", PYTHONPATH=str(site))
+
+
+def test_import_loads_no_backend():
+    code = (
+        "import sys, ofg; print([name for name in ('numba', 'torch', 'pymc', 'jax') if name in sys.modules])"
+    )
+    assert run_python(code).strip() == "[]"
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_follow_the_layers(layer):
+    paths = [path for path in (ROOT / layer).rglob("*.py") if path != ROOT / "ofg/__init__.py"]
+    assert paths
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+                assert not any(name.startswith((*LAYERS[layer], "pymc")) for name in names), path
+
+
+def test_an_old_python_gets_a_one_line_message(tmp_path):
+    old = tmp_path / "python"
+    old.write_text(f'#!/bin/sh\nexec {sys.executable} -c "import sys; sys.version_info = (3, 11, 7); $2"\n')
+    old.chmod(0o755)
+    command = ["make", "--no-print-directory", "--dry-run", "demo", f"PYTHON={old}"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    (line,) = (result.stdout + result.stderr).splitlines()
+    assert result.returncode != 0
+    assert "needs Python 3.12 or later" in line
