@@ -25,9 +25,7 @@ def race(calls, rtol=1e-9, atol=0.0, rounds=15):
         for got, wanted in zip(results, expected, strict=True):
             assert_allclose(np.asarray(got), wanted, rtol=rtol, atol=atol)
     counts = {name: max(1, int(0.02 / seconds(call)[1])) for name, call in calls.items()}
-    times = [
-        {name: timeit.timeit(calls[name], number=n) / n for name, n in counts.items()} for _ in range(rounds)
-    ]
+    times = [{name: timeit.timeit(calls[name], number=n) / n for name, n in counts.items()} for _ in range(rounds)]
     return {name: min(trial[name] for trial in times) for name in calls}
 
 

@@ -83,9 +83,7 @@ class _BatchedRule:
         core_inputs = [placeholder(variable) for variable in self.op.body.inputs]
         core_outputs = self.op.make_node(*core_inputs).outputs
         seed_primals, target_primals = self.mode.sides(core_inputs, core_outputs)
-        core_seeds = [
-            term_placeholder(p) if is_live(s) else s for p, s in zip(seed_primals, seeds, strict=True)
-        ]
+        core_seeds = [term_placeholder(p) if is_live(s) else s for p, s in zip(seed_primals, seeds, strict=True)]
         batched = dict(zip([*core_inputs, *core_seeds], [*inputs, *seeds], strict=True))
         if self.mode is Mode.REVERSE:
             batched |= zip(core_outputs, rest[0], strict=True)

@@ -35,9 +35,10 @@ class Body:
         return replay(self.nodes, self.outputs, dict(zip(self.inputs, arguments, strict=True)), remake)
 
     @cached_property
-    def constants(self) -> list[Constant]:
-        used = [*(variable for node in self.nodes for variable in node.inputs), *self.outputs]
-        return list(dict.fromkeys(variable for variable in used if isinstance(variable, Constant)))
+    def constants(self) -> dict[Constant, Hashable]:
+        """Each constant, with a key that identifies its value."""
+        used = dict.fromkeys([*(variable for node in self.nodes for variable in node.inputs), *self.outputs])
+        return {variable: constant_key(variable) for variable in used if isinstance(variable, Constant)}
 
     def freeze(self) -> FrozenFunctionGraph:
         """The body in the form that PyTensor's linkers read."""
@@ -53,7 +54,7 @@ class Body:
 
     @cached_property
     def _structure(self) -> Hashable:
-        labels: dict[Variable, Hashable] = {constant: constant_key(constant) for constant in self.constants}
+        labels: dict[Variable, Hashable] = dict(self.constants.items())
         labels |= {variable: position for position, variable in enumerate(self.inputs)}
         # Each distinct op is listed once, or comparing nested ops would take exponential time.
         ops: dict[Op, int] = {}

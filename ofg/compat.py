@@ -9,7 +9,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FrozenFunctionGraph, FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node as vectorize_node
-from pytensor.graph.rewriting.basic import MergeOptimizer, dfs_rewriter, get_active_mode
+from pytensor.graph.rewriting.basic import GraphRewriter, MergeOptimizer, dfs_rewriter, get_active_mode
 from pytensor.tensor.rewriting.ofg import inline_symbolic_for_fusion
 
 __all__ = ["FinalizedOpFromGraph", "get_active_mode", "vectorize_node"]
@@ -32,6 +32,13 @@ def with_inner_graph(op: Any, fgraph: FunctionGraph) -> Op:
 def set_active_mode(fgraph: Any, mode: Mode) -> None:
     """Set the mode that later rewrites of this graph, and of its inner graphs, will see."""
     fgraph._compile_mode = mode
+
+
+def rewriter_until(mode: Any, position: float) -> GraphRewriter:
+    """The mode's rewrites that come before a position in the database."""
+    query = mode._optimizer.including()
+    query.position_cutoff = min(position, query.position_cutoff)
+    return mode.optdb.query(query)
 
 
 def open_fusible_stock_ops(fgraph: FunctionGraph) -> None:

@@ -27,21 +27,22 @@ class Expander:
         return isinstance(node.op, HasBody) and self._should_open(node.op)
 
     def _visit(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        return self._apply(node, inputs) if self._opens(node) else self.keep(node, inputs)
+        if self._opens(node):
+            return self._apply(node, inputs)
+        results = self.keep(node, inputs)
+        if not node.op.destroy_map:
+            self._applied.setdefault((node.op, *inputs), results)
+        return results
 
     def _apply(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         key = (node.op, *inputs)
         if key not in self._applied:
-            self._applied[key] = (
-                self._open(node, inputs) if self._opens(node) else self.keep(node, inputs, True)
-            )
+            self._applied[key] = self._open(node, inputs) if self._opens(node) else self.keep(node, inputs, True)
         return self._applied[key]
 
     def _open(self, node: Apply, inputs: list[Variable]) -> list[Variable]:
         results = node.op.body_for(inputs).bind(inputs, self._apply)
-        return [
-            output.type.filter_variable(result) for output, result in zip(node.outputs, results, strict=True)
-        ]
+        return [output.type.filter_variable(result) for output, result in zip(node.outputs, results, strict=True)]
 
     def keep(self, node: Apply, inputs: list[Variable], in_body: bool = False) -> Sequence[Variable]:
         """Carry over a node that stays closed. A body's own nodes must never leak out of it."""

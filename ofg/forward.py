@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
 
 from ofg.graphs import cast_term, dtype_of, zero_term
 from ofg.links import Links, add_terms, disconnected, is_disconnected, is_live, is_null, keep_terms, mask_of
+from ofg.respelling import steps
 from ofg.reverse import exact_table, node_pullback, node_table, transpose
 
 
@@ -24,7 +24,7 @@ def propagate(seeds: Iterable[tuple[Variable, Variable]], outputs: Sequence[Vari
     totals: dict[Variable, Variable] = {}
     for variable, tangent in seeds:
         totals[variable] = add_terms(totals.get(variable, absent), tangent)
-    for node in toposort(outputs):
+    for node in steps(outputs, totals):
         tangents = [totals.get(variable, absent) for variable in node.inputs]
         if not all(map(is_disconnected, tangents)):
             for output, term in zip(node.outputs, _node_pushforward(node, tangents), strict=True):

@@ -12,7 +12,8 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, second
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.type import discrete_dtypes
 
 type Remake = Callable[[Apply, list[Variable]], Sequence[Variable]]
@@ -22,6 +23,13 @@ _LIBRARY_FOLDERS = (Path(pytensor.__file__).parent, Path(__file__).parent)
 
 def dtype_of(variable: Variable) -> str | None:
     return getattr(variable.type, "dtype", None)
+
+
+def core_op(node: Apply) -> Any:
+    """The op that the node applies to each element or block, or else its own."""
+    if isinstance(node.op, Elemwise):
+        return node.op.scalar_op
+    return node.op.core_op if isinstance(node.op, Blockwise) else node.op
 
 
 def placeholder(variable: Variable) -> Variable:

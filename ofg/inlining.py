@@ -8,23 +8,10 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 
-from ofg import compat
+from ofg import compat, compilation
 from ofg.expansion import Expander
 from ofg.graphs import rebuild_node, replace_outputs
 from ofg.op_from_graph import OpFromGraph
-
-
-def uses_ofg(fgraph: FunctionGraph) -> bool:
-    """Whether the function being compiled holds an ofg op. This also holds within its inner graphs."""
-    return getattr(compat.get_active_mode(fgraph), "uses_ofg", False)
-
-
-def _mark(fgraph: FunctionGraph) -> None:
-    # Inner graphs inherit the mode. Modes are shared between functions, so the mark goes on a copy.
-    mode = compat.get_active_mode(fgraph)
-    marked = object.__new__(type(mode))
-    marked.__dict__.update(mode.__dict__, uses_ofg=True)
-    compat.set_active_mode(fgraph, marked)
 
 
 def _holds_ofg_op(fgraph: AbstractFunctionGraph) -> bool:
@@ -35,13 +22,8 @@ def _holds_ofg_op(fgraph: AbstractFunctionGraph) -> bool:
     )
 
 
-def _is_opaque(op: OpFromGraph) -> bool:
-    """A subclass may have rewrites or lowerings of its own, which must still find it."""
-    return bool(op.destroy_map) or op.is_compiled or (type(op) is not OpFromGraph and not op.inline)
-
-
 def _should_inline(op: Any) -> bool:
-    return op.inline is not False and not _is_opaque(op)
+    return op.inline is not False and not op.is_opaque
 
 
 class _Inliner(Expander):
@@ -57,15 +39,13 @@ class _Inliner(Expander):
 
 
 def _open_ops(fgraph: FunctionGraph) -> None:
-    replace_outputs(
-        fgraph, _Inliner(_should_inline).expand(fgraph.outputs, fgraph.inputs), reason="ofg_inline"
-    )
+    replace_outputs(fgraph, _Inliner(_should_inline).expand(fgraph.outputs, fgraph.inputs), reason="ofg_inline")
 
 
 class InlineOps(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if _holds_ofg_op(fgraph):
-            _mark(fgraph)
+            compilation.begin(fgraph)
             _open_ops(fgraph)
 
 

@@ -1,6 +1,6 @@
 """The op: a body, with optional rules and a declared pattern, that PyTensor can call and differentiate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -52,7 +52,9 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         The other arguments of PyTensor's `OpFromGraph`, such as `lop_overrides`.
     """
 
-    is_compiled = False
+    # Whether the body must be left exactly as it is: with work done in place, its order matters.
+    is_rigid = False
+    traced_from: Hashable = None  # identifies the function, if @op made this op
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             if source is not None:
                 rules[mode] = Rule(mode, source)
                 rules[mode].check_entries(len(mode.sides(inputs, outputs)[1]))
-        self.inline = inline
+        self.inline, self.is_rigid = inline, self.is_rigid or bool(self.destroy_map)
         self.input_names = [variable.name for variable in inputs]
         self._define(Definition(body, rules, _declared_masks(connection_pattern, len(inputs), len(outputs))))
 
@@ -102,7 +104,12 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         self.output_types = [variable.type for variable in self.body.outputs]
         self.is_plain = not (definition.rules or definition.declared or self._has_own_derivatives)
         # Stock inlines on this flag even before a gradient is taken, which would lose the rules.
-        self.is_inline = bool(self.inline) and self.is_plain and not self.destroy_map
+        self.is_inline = bool(self.inline) and self.is_plain and not self.is_rigid
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the compiler must leave the op whole. A subclass may have rewrites that look for it."""
+        return self.is_rigid or (type(self) is not OpFromGraph and not self.inline)
 
     def redefined(self, definition: Definition) -> Self:
         """An op of the same class, name and settings, with another definition."""
@@ -116,14 +123,14 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
 
     def clone_with_inner_graph(self, inner_fgraph: FunctionGraph | FrozenFunctionGraph) -> Self:
         new = self.redefined(replace(self.definition, body=_body_of(inner_fgraph)))
-        new.is_compiled = True
+        new.is_rigid = self.is_rigid or any(node.op.destroy_map for node in new.body.nodes)
         return new
 
     def __eq__(self, other: Any) -> bool:
         return self is other or (type(self) is type(other) and self._identity() == other._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.definition, self.inline, self.destroy_map, self.is_compiled
+        return self.definition, self.inline, self.destroy_map, self.is_rigid
 
     def __hash__(self) -> int:
         return hash(self.body)
@@ -147,7 +154,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     def make_node(self, *inputs: Any) -> Apply:
         if len(inputs) != len(self.input_types):
             raise ValueError(f"Expected {len(self.input_types)} input(s) to {self}, got {len(inputs)}.")
-        if self.is_compiled or self.destroy_map:
+        if self.is_rigid:
             return super().make_node(*inputs)
         if self._broadcasts_over(inputs):
             return self.redefined(batch_definition(self, inputs)).make_node(*inputs)
@@ -176,22 +183,18 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     def _broadcasts_over(self, inputs: Sequence[Any]) -> bool:
         if not all(isinstance(getattr(variable, "type", None), DenseTensorType) for variable in inputs):
             return False
-        extra = [
-            new.ndim - getattr(old, "ndim", 0) for new, old in zip(inputs, self.input_types, strict=True)
-        ]
+        extra = [new.ndim - getattr(old, "ndim", 0) for new, old in zip(inputs, self.input_types, strict=True)]
         return any(extra) and min(extra) >= 0 and is_elementwise(self.body)
 
     def _specialized_for(self, arguments: Sequence[Variable]) -> Self:
         types = [argument.type for argument in arguments]
-        return self if self.is_compiled or types == self.input_types else self._specialize(*types)
+        return self if self.is_rigid or types == self.input_types else self._specialize(*types)
 
     @cached_property
     def _specialize(self) -> Callable[..., Any]:
         @lru_cache(maxsize=64)
         def specialize(*types: Type) -> OpFromGraph:
-            return self.redefined(
-                replace(self.definition, body=retype(self.body, [type_() for type_ in types]))
-            )
+            return self.redefined(replace(self.definition, body=retype(self.body, [type_() for type_ in types])))
 
         return specialize
 
@@ -292,9 +295,7 @@ class _DerivativeCall:
         self.slots = [slot for slot, variable in enumerate(slots) if variable in used and is_live(variable)]
         self.captured = captured_variables(slots, results)
         entries = [
-            _OtherRule(parent, mode.other, self.targets, slot - len(primals))
-            if slot >= len(primals)
-            else None
+            _OtherRule(parent, mode.other, self.targets, slot - len(primals)) if slot >= len(primals) else None
             for slot in self.slots
         ]
         self.op = OpFromGraph(

@@ -4,8 +4,6 @@ import pickle
 from contextvars import ContextVar
 from typing import Any, SupportsIndex
 
-import cloudpickle
-
 _inside_cloudpickle = ContextVar("inside_cloudpickle", default=False)
 
 
@@ -17,6 +15,8 @@ class HoldsFunctions:
         # A rule may refer back to its op, so the whole object goes into one stream, not each function.
         if _inside_cloudpickle.get() or not self._holds_functions():
             return super().__reduce_ex__(protocol)
+        import cloudpickle
+
         token = _inside_cloudpickle.set(True)
         try:
             return pickle.loads, (cloudpickle.dumps(self),)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
 
 from ofg.graphs import cast_term, dtype_of, source_line, substitute, term_placeholder, zero_term
 from ofg.links import (
@@ -20,6 +19,7 @@ from ofg.links import (
     positions,
     why_null,
 )
+from ofg.respelling import steps
 
 type LinearMap = Callable[[list[Variable]], Sequence[Variable]]
 
@@ -57,7 +57,7 @@ def backpropagate(
             totals[output] = add_terms(totals.get(output, absent), cotangent)
 
     active, path = set(wrt), []
-    for node in toposort(totals, stop):
+    for node in steps(totals, wrt, stop):
         if reached := mask_of(variable in active for variable in node.inputs):
             masks = possible_links(node)
             if linked := [output for output, mask in zip(node.outputs, masks, strict=True) if mask & reached]:
@@ -105,9 +105,7 @@ def _stock_pullback(node: Apply, cotangents: Sequence[Variable]) -> list[Variabl
     return [blame(node, why_null(term)) if is_null(term) else term for term in terms]
 
 
-def _transposed_pushforward(
-    node: Apply, cotangents: Sequence[Variable], missing: Exception
-) -> list[Variable]:
+def _transposed_pushforward(node: Apply, cotangents: Sequence[Variable], missing: Exception) -> list[Variable]:
     def pushforward(tangents: list[Variable]) -> list[Variable]:
         return node.op.pushforward(list(node.inputs), node.outputs, tangents)
 
@@ -137,9 +135,7 @@ def transpose(
     """
     wanted &= mask_of(map(dtype_of, primals))
     stand_ins = keep_terms([term_placeholder(primal) for primal in primals], wanted)
-    pairs = [
-        pair for pair in zip(linear(stand_ins), seeds, strict=True) if not any(map(is_disconnected, pair))
-    ]
+    pairs = [pair for pair in zip(linear(stand_ins), seeds, strict=True) if not any(map(is_disconnected, pair))]
     if failed := [term for term, _ in pairs if is_null(term)]:
         return keep_terms([failed[0]] * len(primals), wanted)
     stop = [*primals, *seeds, *stop]
@@ -165,7 +161,7 @@ def graph_table(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Tabl
     found: dict[Variable, Links] = {}
     for position, variable in enumerate(inputs):
         found[variable] = found.get(variable, unlinked) | Links(1 << position)
-    for node in toposort(outputs):
+    for node in steps(outputs, inputs):
         upstream = [found.get(variable, unlinked) for variable in node.inputs]
         if any(links.mask for links in upstream):
             for output, links in zip(node.outputs, node_table(node), strict=True):

@@ -152,28 +152,20 @@ class _Call:
 
     def _run(self, seeds: Sequence[Variable]) -> list[Variable]:
         groups = [list(group) for group in (*self.primals, seeds)]
-        results = (
-            self._run_op(self.function, groups) if isinstance(self.function, Op) else self._run_python(groups)
-        )
+        results = self._run_op(self.function, groups) if isinstance(self.function, Op) else self._run_python(groups)
         results = list(results) if isinstance(results, list | tuple) else [results]
         if len(results) != len(self.targets):
             noun = self.mode.target_noun
             self._refuse(f"must return one term per {noun}: expected {len(self.targets)}, got {len(results)}")
         for target, term in zip(self.targets, results, strict=True):
             if not isinstance(term, Variable):
-                self._refuse_term(
-                    target, type(term).__name__, "For no derivative, return disconnected_type()"
-                )
+                self._refuse_term(target, type(term).__name__, "For no derivative, return disconnected_type()")
         return results
 
     def _run_python(self, groups: list[list[Variable]]) -> Any:
         signature = inspect.signature(self.function)
-        takes_all = any(
-            parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()
-        )
-        static = {
-            name: value for name, value in self.static.items() if takes_all or name in signature.parameters
-        }
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        static = {name: value for name, value in self.static.items() if takes_all or name in signature.parameters}
         try:
             signature.bind(*groups, **static)
         except TypeError as error:
@@ -186,9 +178,7 @@ class _Call:
         if not isinstance(op, StockOpFromGraph):
             return op(*arguments, return_list=True)
         if len(arguments) != len(op.input_types):
-            self._refuse(
-                f"has the wrong number of inputs: expected {len(arguments)}, got {len(op.input_types)}"
-            )
+            self._refuse(f"has the wrong number of inputs: expected {len(arguments)}, got {len(op.input_types)}")
         for position, declared in enumerate(op.input_types):
             given = arguments[position]
             try:
@@ -240,6 +230,4 @@ def _attributed(term: Variable, author: str) -> Variable:
 
 def _describe(function: Any) -> str:
     code = getattr(function, "__code__", None)
-    return (
-        str(function) if code is None else f"{function.__name__} at {code.co_filename}:{code.co_firstlineno}"
-    )
+    return str(function) if code is None else f"{function.__name__} at {code.co_filename}:{code.co_firstlineno}"

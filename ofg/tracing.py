@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import partial, update_wrapper
 from operator import itemgetter
 from typing import Any, overload
+from uuid import uuid4
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import float_dtypes
@@ -41,6 +43,7 @@ class TracedOp(HoldsFunctions):
         self._function, self._inline = function, inline
         self._name = getattr(function, "__name__", type(function).__name__)
         self._signature = inspect.signature(function)
+        self._token = uuid4()
         self._rules: dict[Mode, Callable[..., Any]] = {}
         self._traces: dict[Hashable, _Trace] = {}
 
@@ -51,6 +54,10 @@ class TracedOp(HoldsFunctions):
     def pushforward[F: Callable[..., Any]](self, rule: F) -> F:
         """Set the forward rule, `rule(inputs, tangents)`, which returns a term per output."""
         return self._set_rule(Mode.FORWARD, rule)
+
+    def made(self, op: Op) -> bool:
+        """Whether `op` came from calling this function."""
+        return getattr(op, "traced_from", None) == self._token
 
     def _set_rule[F: Callable[..., Any]](self, mode: Mode, rule: F) -> F:
         if not callable(rule):
@@ -90,9 +97,7 @@ class TracedOp(HoldsFunctions):
         variables = {i: self._as_variable(i, arg) for i, arg in enumerate(args) if type(arg) is not float}
         floats = [dtype for dtype in map(dtype_of, variables.values()) if dtype in float_dtypes]
         dtype = np.result_type(*floats).name if floats else pytensor.config.floatX
-        literals = {
-            i: arg for i, arg in enumerate(args) if arg is None or (type(arg) is int and dtype != "float64")
-        }
+        literals = {i: arg for i, arg in enumerate(args) if arg is None or (type(arg) is int and dtype != "float64")}
         variables |= {i: pt.constant(arg, dtype=dtype) for i, arg in enumerate(args) if type(arg) is float}
         return [variables[i] for i in range(len(args))], literals
 
@@ -120,9 +125,7 @@ class TracedOp(HoldsFunctions):
         # 1, 1.0 and True compare equal, as do 0.0 and -0.0, yet each may trace differently.
         return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
-    def _trace(
-        self, arguments: list[Variable], literals: dict[int, Any], static: Mapping[str, Any]
-    ) -> _Trace:
+    def _trace(self, arguments: list[Variable], literals: dict[int, Any], static: Mapping[str, Any]) -> _Trace:
         inputs = [placeholder(argument) for argument in arguments]
         for variable, parameter in zip(inputs, self._signature.parameters.values(), strict=False):
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -132,13 +135,12 @@ class TracedOp(HoldsFunctions):
         several = isinstance(result, list | tuple)
         outputs = list(result) if several else [result]
         if not outputs or not all(isinstance(output, Variable) for output in outputs):
-            raise TypeError(
-                f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}."
-            )
+            raise TypeError(f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}.")
         captured = captured_variables(inputs, outputs)
         op = OpFromGraph([*inputs, *captured], outputs, inline=self._inline, name=self._name)
         rules = {mode: Rule(mode, rule, static) for mode, rule in self._rules.items()}
         op = op.redefined(Definition(op.body, rules, n_captured=len(captured)))
+        op.traced_from = self._token
         # A named tuple is rebuilt by `_make`.
         pack = getattr(result, "_make", type(result)) if several else itemgetter(0)
         return _Trace(op, captured, pack)

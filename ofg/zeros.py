@@ -11,14 +11,13 @@ from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split
-from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
 
 from ofg.expansion import open_plain_ops
-from ofg.graphs import copy_if_changed, is_zeros, replay, zero_term
+from ofg.graphs import copy_if_changed, core_op, is_zeros, replay, zero_term
 from ofg.links import disconnected
 
 _ALL, _FIRST = slice(None), slice(1)
@@ -52,7 +51,7 @@ def drop_terms(outputs: Sequence[Variable], absent: Mapping[Variable, Variable])
         if _vanishes(node, inputs, vanished):
             results = [result.zeros_like() for result in results]  # type: ignore[attr-defined]
             vanished.update(results)
-        elif isinstance(_core_op(node), ps.Add | ps.Sub) and not vanished.isdisjoint(inputs):
+        elif isinstance(core_op(node), ps.Add | ps.Sub) and not vanished.isdisjoint(inputs):
             shorter = _sum_of_the_rest(node, inputs, vanished)
             if shorter.type == results[0].type:
                 return [shorter]
@@ -62,21 +61,15 @@ def drop_terms(outputs: Sequence[Variable], absent: Mapping[Variable, Variable])
     return [disconnected() if result in vanished else result for result in results]
 
 
-def _core_op(node: Apply) -> Any:
-    if isinstance(node.op, Elemwise):
-        return node.op.scalar_op
-    return node.op.core_op if isinstance(node.op, Blockwise) else node.op
-
-
 def _vanishes(node: Apply, inputs: list[Variable], vanished: set[Variable]) -> bool:
     for kinds, (quantifier, operands) in _VANISHES.items():
-        if isinstance(_core_op(node), kinds) and not vanished.isdisjoint(inputs[operands]):
+        if isinstance(core_op(node), kinds) and not vanished.isdisjoint(inputs[operands]):
             return quantifier(variable in vanished or is_zeros(variable) for variable in inputs[operands])
     return False
 
 
 def _sum_of_the_rest(node: Apply, inputs: list[Any], vanished: set[Variable]) -> Variable:
     first, *rest = (variable for variable in inputs if variable not in vanished)
-    if isinstance(_core_op(node), ps.Sub) and inputs[0] in vanished:
+    if isinstance(core_op(node), ps.Sub) and inputs[0] in vanished:
         return -first
     return sum(rest, first)

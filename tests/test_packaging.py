@@ -7,8 +7,13 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-SOURCES = ["ofg", "gradients", "backends"]
-LAYERS = {"ofg": ("ofg.gradients", "ofg.backends"), "gradients": ("ofg.backends",)}
+SOURCES = ["ofg", "gradients", "backends", "distributions"]
+FORBIDDEN = {
+    "ofg": ("ofg.gradients", "ofg.backends", "ofg.distributions", "pymc"),
+    "gradients": ("ofg.backends", "ofg.distributions", "pymc"),
+    "backends": ("ofg.distributions", "pymc"),
+    "distributions": ("ofg.backends",),
+}
 
 
 def run(*command, cwd):
@@ -20,9 +25,7 @@ def run(*command, cwd):
 def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in SOURCES:
-        shutil.copytree(
-            ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
-        )
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if route == "wheel":
@@ -56,13 +59,11 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
 
 
 def test_import_loads_no_backend():
-    code = (
-        "import sys, ofg; print([name for name in ('numba', 'torch', 'pymc', 'jax') if name in sys.modules])"
-    )
+    code = "import sys, ofg; print([name for name in ('numba', 'torch', 'pymc', 'jax') if name in sys.modules])"
     assert run_python(code).strip() == "[]"
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", FORBIDDEN)
 def test_imports_follow_the_layers(layer):
     paths = [path for path in (ROOT / layer).rglob("*.py") if path != ROOT / "ofg/__init__.py"]
     assert paths
@@ -70,7 +71,7 @@ def test_imports_follow_the_layers(layer):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-                assert not any(name.startswith((*LAYERS[layer], "pymc")) for name in names), path
+                assert not any(name.startswith(FORBIDDEN[layer]) for name in names), path
 
 
 def test_an_old_python_gets_a_one_line_message(tmp_path):

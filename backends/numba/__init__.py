@@ -9,13 +9,13 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.link.numba.linker import NumbaLinker
 
+from ofg import compilation
 from ofg.compat import get_active_mode
-from ofg.inlining import uses_ofg
 
 
 class FuseLoops(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
-        if uses_ofg(fgraph) and isinstance(get_active_mode(fgraph).linker, NumbaLinker):
+        if compilation.current(fgraph) and isinstance(get_active_mode(fgraph).linker, NumbaLinker):
             from ofg.backends.numba.region import fuse_regions
 
             fuse_regions(fgraph)

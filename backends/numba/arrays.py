@@ -54,9 +54,7 @@ class Reader:
 
     def address(self, tile: Tile) -> ir.Value:
         builder, strides, corner = tile.builder, self._array.strides, self._array.corner(tile)
-        whole_vectors = builder.icmp_signed(
-            "==", builder.and_(tile.size, INDEX(self._lanes.width - 1)), INDEX(0)
-        )
+        whole_vectors = builder.icmp_signed("==", builder.and_(tile.size, INDEX(self._lanes.width - 1)), INDEX(0))
         in_place = builder.and_(whole_vectors, tile.is_contiguous(strides, self._dtype.itemsize))
         # A row that is broadcast down a matrix is the same in every tile.
         held = builder.and_(
@@ -76,9 +74,7 @@ class Reader:
 class Arrays:
     """The extents of a loop, which all its operands are checked to have, and new arrays of those extents."""
 
-    def __init__(
-        self, context: Any, lanes: Lanes, rank: int, loads: Sequence[Load], arguments: Sequence[Any]
-    ) -> None:
+    def __init__(self, context: Any, lanes: Lanes, rank: int, loads: Sequence[Load], arguments: Sequence[Any]) -> None:
         self._context, self._lanes, self._builder = context, lanes, lanes.builder
         self.extents = [self._common_length(axis, loads, arguments) for axis in range(rank)]
 
@@ -90,9 +86,7 @@ class Arrays:
             if load.axes[axis] is not None
         )
         self._refuse_if(
-            reduce(
-                builder.or_, (builder.icmp_signed("!=", first, other) for other in others), cgutils.false_bit
-            ),
+            reduce(builder.or_, (builder.icmp_signed("!=", first, other) for other in others), cgutils.false_bit),
             "The operands of an elementwise operation have different lengths. Runtime broadcasting not "
             "allowed: an axis broadcasts only if its static length is 1.",
         )
@@ -112,13 +106,9 @@ class Arrays:
             size, overflow = cgutils.muladd_with_overflow(builder, size, length, INDEX(0))
             self._refuse_if(overflow, "The broadcast result is too big for an array.")
         flat_type = numba.types.Array(numba_type(dtype), 1, "C")
-        flat = arrayobj._empty_nd_impl(
-            context, builder, flat_type, [builder.add(size, INDEX(self._lanes.width))]
-        )
+        flat = arrayobj._empty_nd_impl(context, builder, flat_type, [builder.add(size, INDEX(self._lanes.width))])
         array = context.make_array(flat_type.copy(ndim=result.ndim))(context, builder)
-        arrayobj.populate_array(
-            array, flat.data, shape, c_strides(builder, shape, itemsize), itemsize, flat.meminfo
-        )
+        arrayobj.populate_array(array, flat.data, shape, c_strides(builder, shape, itemsize), itemsize, flat.meminfo)
         return array
 
     def zeros(self, result: Result, dtype: str) -> Any:

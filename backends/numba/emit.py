@@ -87,26 +87,16 @@ class LoopEmitter:
         builder, wide, steps = self.builder, self.wide, self.plan.steps
         broadcast = {i: wide.splat(value.lane(0), value.dtype) for i, value in self.uniform.items()}
         readers = {
-            i: Reader(
-                wide, Strided.of(builder, self.arguments[load.argument], load.axes), np.dtype(steps[i].dtype)
-            )
+            i: Reader(wide, Strided.of(builder, self.arguments[load.argument], load.axes), np.dtype(steps[i].dtype))
             for i, load in self.loads.items()
         }
         # The terms of a partial sum are gathered in a buffer, and added into place after each tile.
-        buffers = {
-            i: tile_buffer(wide, np.dtype(partial.accumulator)) for i, partial in self.partial_sums.items()
-        }
+        buffers = {i: tile_buffer(wide, np.dtype(partial.accumulator)) for i, partial in self.partial_sums.items()}
 
         with each_tile(builder, extents, wide.width) as tile:
             sources = {i: reader.address(tile) for i, reader in readers.items()}
-            stores = [
-                (i, steps[i].dtype, array.corner(tile))
-                for i, array in targets
-                if steps[i].stage is Stage.LOOP
-            ]
-            stores += [
-                (partial.operand, partial.accumulator, buffers[i]) for i, partial in self.partial_sums.items()
-            ]
+            stores = [(i, steps[i].dtype, array.corner(tile)) for i, array in targets if steps[i].stage is Stage.LOOP]
+            stores += [(partial.operand, partial.accumulator, buffers[i]) for i, partial in self.partial_sums.items()]
             self._run_tile(tile, dict(broadcast), sources, stores)
             for running in self.sums.values():
                 running.end_tile()
@@ -128,9 +118,7 @@ class LoopEmitter:
             n_valid = smaller(builder, remaining, INDEX(wide.width))
             for i, step in self.plan.at(Stage.LOOP).items():
                 if i in sources:
-                    values[i] = wide.load(
-                        element_address(builder, sources[i], index, step.dtype), np.dtype(step.dtype)
-                    )
+                    values[i] = wide.load(element_address(builder, sources[i], index, step.dtype), np.dtype(step.dtype))
                 else:
                     values[i] = self._compute(i, values, wide, n_valid)
             for i, dtype, address in stores:
@@ -158,9 +146,7 @@ class LoopEmitter:
                 case Compute():
                     self.uniform[position] = self._compute(position, self.uniform, self.single, INDEX(1))
 
-    def _compute(
-        self, position: int, values: Mapping[int, Vector], lanes: Lanes, n_valid: ir.Value
-    ) -> Vector:
+    def _compute(self, position: int, values: Mapping[int, Vector], lanes: Lanes, n_valid: ir.Value) -> Vector:
         step = self.plan.steps[position]
         assert isinstance(step.action, Compute)
         op, operands = step.action.op, [values[operand] for operand in step.action.operands]
@@ -168,9 +154,7 @@ class LoopEmitter:
             return elementary.log_of_base(operands[0].astype(step.dtype))
         if (form := vector_form(op, [operand.dtype.name for operand in operands], step.dtype)) is not None:
             return form(*operands)
-        return self._call_by_lane(
-            self.lane_functions[position], operands, np.dtype(step.dtype), lanes, n_valid
-        )
+        return self._call_by_lane(self.lane_functions[position], operands, np.dtype(step.dtype), lanes, n_valid)
 
     def _call_by_lane(
         self, function: Any, operands: Sequence[Vector], dtype: np.dtype, lanes: Lanes, n_valid: ir.Value
@@ -186,9 +170,7 @@ class LoopEmitter:
             operand.store(source)
         with counting(builder, n_valid) as lane:
             arguments = [
-                context.cast(
-                    builder, context.unpack_value(builder, given, builder.gep(source, [lane])), given, wanted
-                )
+                context.cast(builder, context.unpack_value(builder, given, builder.gep(source, [lane])), given, wanted)
                 for source, given, wanted in zip(sources, argument_types, signature.args, strict=True)
             ]
             result = context.get_function(function_type, signature)(builder, arguments)

@@ -142,9 +142,7 @@ class _Planner:
         along = tuple(None if axis in summed else next(remaining, None) for axis in self.loop_axes)
         return Result(self.step_of(output), output.type.ndim, along)
 
-    def _append(
-        self, variable: Variable, action: Literal | Load | Compute | Total | PartialSum, stage: Stage
-    ) -> int:
+    def _append(self, variable: Variable, action: Literal | Load | Compute | Total | PartialSum, stage: Stage) -> int:
         self.computed[variable] = len(self.steps)
         self.steps.append(Step(action, variable.type.dtype, stage))
         return self.computed[variable]

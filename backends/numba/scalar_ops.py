@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -12,7 +13,7 @@ from pytensor.scalar.basic import ScalarOp
 from ofg.backends.numba import elementary
 from ofg.backends.numba.vectors import BOOL, Vector, where
 
-VectorForm = Callable[..., Vector]
+type VectorForm = Callable[..., Any]
 
 
 def _fold(combine: VectorForm) -> VectorForm:

@@ -32,9 +32,7 @@ def larger(builder: Any, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.icmp_signed(">", a, b), a, b)
 
 
-def offset(
-    builder: Any, address: ir.Value, indices: Sequence[ir.Value], strides: Sequence[ir.Value]
-) -> ir.Value:
+def offset(builder: Any, address: ir.Value, indices: Sequence[ir.Value], strides: Sequence[ir.Value]) -> ir.Value:
     return builder.gep(address, [reduce(builder.add, map(builder.mul, indices, strides), INDEX(0))])
 
 
@@ -46,13 +44,9 @@ def c_strides(builder: Any, lengths: Sequence[ir.Value], itemsize: int) -> list[
 
 
 @contextmanager
-def counting(
-    builder: Any, stop: ir.Value, step: ir.Value | int = 1, plain: bool = True
-) -> Iterator[ir.Value]:
+def counting(builder: Any, stop: ir.Value, step: ir.Value | int = 1, plain: bool = True) -> Iterator[ir.Value]:
     """Loop from zero. A plain loop is left as written, which saves LLVM much time."""
-    with cgutils.for_range_slice(
-        builder, INDEX(0), stop, INDEX(step) if isinstance(step, int) else step
-    ) as loop:
+    with cgutils.for_range_slice(builder, INDEX(0), stop, INDEX(step) if isinstance(step, int) else step) as loop:
         yield loop[0]
         latch = builder.block
     if plain:
@@ -86,21 +80,13 @@ class Tile:
             result = builder.and_(result, fits)
         return result
 
-    def gather(
-        self, buffer: ir.Value, corner: ir.Value, strides: Sequence[ir.Value], dtype: np.dtype
-    ) -> None:
+    def gather(self, buffer: ir.Value, corner: ir.Value, strides: Sequence[ir.Value], dtype: np.dtype) -> None:
         """Copy the tile's elements of an array into the buffer."""
-        self._transfer(
-            _copy_run, buffer, c_strides(self.builder, self.lengths, dtype.itemsize), corner, strides, dtype
-        )
+        self._transfer(_copy_run, buffer, c_strides(self.builder, self.lengths, dtype.itemsize), corner, strides, dtype)
 
-    def accumulate(
-        self, corner: ir.Value, strides: Sequence[ir.Value], buffer: ir.Value, dtype: np.dtype
-    ) -> None:
+    def accumulate(self, corner: ir.Value, strides: Sequence[ir.Value], buffer: ir.Value, dtype: np.dtype) -> None:
         """Add the buffer into an array, summing wherever a stride is zero."""
-        self._transfer(
-            _add_run, corner, strides, buffer, c_strides(self.builder, self.lengths, dtype.itemsize), dtype
-        )
+        self._transfer(_add_run, corner, strides, buffer, c_strides(self.builder, self.lengths, dtype.itemsize), dtype)
 
     def _transfer(
         self,
@@ -160,13 +146,8 @@ class _Run:
         builder, actual = self.builder, (self.target_stride, self.source_stride)
         with ExitStack() as branches:
             for case in cases:
-                known = [
-                    a if k is None else INDEX(k * self.dtype.itemsize)
-                    for k, a in zip(case, actual, strict=True)
-                ]
-                matches = builder.and_(
-                    *(builder.icmp_signed("==", *pair) for pair in zip(known, actual, strict=True))
-                )
+                known = [a if k is None else INDEX(k * self.dtype.itemsize) for k, a in zip(case, actual, strict=True)]
+                matches = builder.and_(*(builder.icmp_signed("==", *pair) for pair in zip(known, actual, strict=True)))
                 then, otherwise = branches.enter_context(builder.if_else(matches))
                 with then:
                     emit(case, *known)
@@ -200,9 +181,7 @@ def _add_run(run: _Run) -> None:
     run.specialize([(1, 1), (0, 1), (0, None)], emit)
 
 
-def _transfer_function(
-    module: ir.Module, run: Callable[[_Run], None], rank: int, dtype: np.dtype
-) -> ir.Function:
+def _transfer_function(module: ir.Module, run: Callable[[_Run], None], rank: int, dtype: np.dtype) -> ir.Function:
     name = f"ofg{run.__name__}_{rank}d_{dtype.name}"
     if name in module.globals:
         return module.globals[name]
@@ -224,9 +203,7 @@ def _transfer_function(
         axis = builder.select(better, INDEX(other), axis)
         best = [builder.select(better, new, old) for new, old in zip(candidate, best, strict=True)]
     with ExitStack() as loops:
-        counts = [
-            builder.select(_equal(builder, axis, i), INDEX(1), length) for i, length in enumerate(lengths)
-        ]
+        counts = [builder.select(_equal(builder, axis, i), INDEX(1), length) for i, length in enumerate(lengths)]
         indices = [loops.enter_context(counting(builder, count)) for count in counts]
         target, source = (
             offset(builder, target, indices, target_strides),

@@ -175,9 +175,7 @@ class Vector:
 
     def store(self, address: ir.Value) -> None:
         stored = self.astype(_stored_as(self.dtype)).value
-        self.builder.store(
-            stored, self.builder.bitcast(address, stored.type.as_pointer()), self.dtype.itemsize
-        )
+        self.builder.store(stored, self.builder.bitcast(address, stored.type.as_pointer()), self.dtype.itemsize)
 
 
 def where(condition: Vector, if_true: Operand, if_false: Operand) -> Vector:

@@ -64,9 +64,7 @@ def worst_error(name, dtype, size):
     function, reference, _ = FUNCTIONS[name]
     arguments, info = sample(name, dtype, size), np.finfo(dtype)
     worst = 0.0
-    for got, *point in zip(
-        compile_in_loop(function, dtype, len(arguments))(*arguments), *arguments, strict=True
-    ):
+    for got, *point in zip(compile_in_loop(function, dtype, len(arguments))(*arguments), *arguments, strict=True):
         exact = reference(*(mp.mpf(float(value)) for value in point))
         if abs(exact) > float(info.max):
             error = 0 if got == np.inf else np.inf
@@ -81,6 +79,4 @@ if __name__ == "__main__":
     size = int(sys.argv[1]) if len(sys.argv) > 1 else 30_000
     print("| Function | float64 | float32 |\n|---|---|---|")
     for name in FUNCTIONS:
-        print(
-            f"| `{name}` | {worst_error(name, 'float64', size):.2f} | {worst_error(name, 'float32', size):.2f} |"
-        )
+        print(f"| `{name}` | {worst_error(name, 'float64', size):.2f} | {worst_error(name, 'float32', size):.2f} |")

@@ -85,9 +85,7 @@ def test_accuracy_on_other_processors(target):
 
     features = get_host_cpu_features()
     features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
-    environment = (
-        {"NUMBA_CPU_NAME": "generic"} if target == "generic" else {"NUMBA_CPU_FEATURES": features.flatten()}
-    )
+    environment = {"NUMBA_CPU_NAME": "generic"} if target == "generic" else {"NUMBA_CPU_FEATURES": features.flatten()}
     code = """
         from tests.backends.numba.accuracy import FUNCTIONS, worst_error
         print(max(worst_error(name, dtype, 200) for name in FUNCTIONS for dtype in ("float64", "float32")))

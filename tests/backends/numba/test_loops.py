@@ -297,9 +297,7 @@ def test_transposed_operands_are_read_in_place():
 def test_loops_inside_a_scan():
     x = pt.dvector("x")
     step = ofg.op(lambda state: pt.tanh(state) + 0.5)
-    compiled = compile_graph(
-        [x], pytensor.scan(step, outputs_info=x, n_steps=2, return_updates=False), "NUMBA"
-    )
+    compiled = compile_graph([x], pytensor.scan(step, outputs_info=x, n_steps=2, return_updates=False), "NUMBA")
     (scan,) = (op for op in ops_of(compiled) if isinstance(op, Scan))
     assert any(isinstance(node.op, Loop) for node in scan.fgraph.apply_nodes)
     assert_allclose(compiled(np.ones(3))[-1], np.tanh(np.tanh(1) + 0.5) + 0.5)

@@ -1,0 +1,1 @@
+"""What PyMC needs of ofg. This is the only package that imports PyMC."""

@@ -1,0 +1,214 @@
+"""The softmax family. An entry of -inf has weight zero, and so gets a zero derivative at every order.
+
+Values keep PyTensor's spelling where it has a good one, so that its rewrites and lowerings still apply.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor import special
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Sum
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.tensor.utils import normalize_reduce_axis
+
+from ofg.graphs import copy_node, core_op
+from ofg.respelling import Producer, respells
+from ofg.tracing import op
+
+type Axis = int | Sequence[int] | None
+type Axes = tuple[int, ...]
+
+
+def softmax(c: Any, axis: Axis = None) -> Any:
+    """exp(c), scaled to sum to one over `axis`, by default over all axes."""
+    c = pt.as_tensor_variable(c)
+    return _softmax(c, axis=_axes(axis, c))
+
+
+def log_softmax(c: Any, axis: Axis = None) -> Any:
+    """log(softmax(c)), without underflow."""
+    c = pt.as_tensor_variable(c)
+    return _log_softmax(c, axis=_axes(axis, c))
+
+
+def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """log(sum(exp(x))), without overflow."""
+    x = pt.as_tensor_variable(x)
+    axes = _axes(axis, x)
+    result = _logsumexp(x, axis=axes)
+    return pt.expand_dims(result, axes) if keepdims else result
+
+
+def logaddexp(*xs: Any) -> Any:
+    """log(exp(x1) + exp(x2) + ...), elementwise and without overflow."""
+    if not xs:
+        raise TypeError("logaddexp needs at least one argument.")
+    like = special.logaddexp(*xs)
+    # Converted as stock converts them, so that a Python number does not widen float32.
+    terms = [pt.atleast_Nd(x.astype(like.dtype), n=like.ndim) for x in like.owner.inputs]
+    return reduce(_logaddexp, terms)
+
+
+def _axes(axis: Axis, x: Variable) -> Axes:
+    axes = normalize_reduce_axis(axis, x.type.ndim, normalize_none=True)
+    return tuple(sorted(axes or ())) if x.type.ndim else ()
+
+
+def _unless_impossible(x: Any, value: Any) -> Any:
+    return pt.switch(pt.eq(x, -np.inf), 0, value)
+
+
+@op
+def _softmax(x: Any, *, axis: Axes) -> Any:
+    return special.softmax(x, axis)
+
+
+@op
+def _weights(x: Any, *, axis: Axes) -> Any:
+    """The gradient of logsumexp: softmax, but zero rather than NaN along a row of -inf."""
+    return _unless_impossible(x, special.softmax(x, axis))
+
+
+@_softmax.pullback
+@_weights.pullback
+def _softmax_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: Axes) -> Any:
+    # The product comes first, so that it cancels the division in the gradient of log(softmax(x)).
+    weighted = cotangents[0] * outputs[0]
+    return weighted - outputs[0] * weighted.sum(axis, keepdims=True)
+
+
+@op
+def _log_softmax(x: Any, *, axis: Axes) -> Any:
+    return special.log_softmax(x, axis)
+
+
+@_log_softmax.pullback
+def _log_softmax_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: Axes) -> Any:
+    cotangent = _unless_impossible(inputs[0], cotangents[0])
+    return cotangent - _weights(inputs[0], axis=axis) * cotangent.sum(axis, keepdims=True)
+
+
+@op
+def _logsumexp(x: Any, *, axis: Axes) -> Any:
+    return special.logsumexp(x, axis)
+
+
+@_logsumexp.pullback
+def _logsumexp_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: Axes) -> Any:
+    return pt.expand_dims(cotangents[0], axis) * _weights(inputs[0], axis=axis)
+
+
+def _gap(x: Any, y: Any) -> Any:
+    """x - y, but zero for equal infinities."""
+    return pt.switch(pt.eq(x, y), 0, x - y)
+
+
+@op
+def _logaddexp(x: Any, y: Any) -> Any:
+    # One exp, which the weights share, and accurate where the smaller term is below the larger's last digit.
+    return pt.maximum(x, y) + pt.softplus(-abs(_gap(x, y)))
+
+
+@_logaddexp.pushforward
+def _logaddexp_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    x_weight, y_weight = _pair_weights(*inputs)
+    return x_weight * tangents[0] + y_weight * tangents[1]
+
+
+@op
+def _pair_weights(x: Any, y: Any) -> tuple[Any, Any]:
+    gap = _gap(x, y)
+    ratio = pt.exp(-abs(gap))
+    larger = 1 / (1 + ratio)
+    smaller = ratio * larger
+    return (
+        _unless_impossible(x, pt.switch(gap > 0, larger, smaller)),
+        _unless_impossible(y, pt.switch(gap > 0, smaller, larger)),
+    )
+
+
+@_pair_weights.pushforward
+def _pair_weights_pushforward(inputs: list[Any], tangents: list[Any]) -> tuple[Any, Any]:
+    x_weight, y_weight = _pair_weights(*inputs)
+    shift = x_weight * y_weight * (tangents[0] - tangents[1])
+    return shift, -shift
+
+
+# Stock's spellings
+
+
+@respells(special.Softmax, special.LogSoftmax, special.LogSumExp)
+def _from_stock_op(node: Apply, producer: Producer) -> list[Variable]:
+    ours: Any = {special.Softmax: softmax, special.LogSoftmax: log_softmax, special.LogSumExp: logsumexp}
+    return [ours[type(node.op)](node.inputs[0], node.op.axis)]
+
+
+@respells(special.LogAddExp)
+def _from_stock_logaddexp(node: Apply, producer: Producer) -> list[Variable]:
+    return [logaddexp(*node.inputs)]
+
+
+def _operand(kind: type, variable: Variable, producer: Producer) -> Variable | None:
+    node = producer(variable)
+    return node.inputs[0] if node is not None and isinstance(core_op(node), kind) else None
+
+
+def _sum_of_exp(variable: Variable, producer: Producer) -> tuple[Variable, Axes] | None:
+    """`(x, axes)` if the variable is `exp(x).sum(axes)`."""
+    node = producer(variable)
+    if node is None or not isinstance(node.op, Sum) or (x := _operand(ps.Exp, node.inputs[0], producer)) is None:
+        return None
+    return x, _axes(node.op.axis, x)
+
+
+def _softmax_of(variable: Variable, producer: Producer) -> tuple[Variable, Axes] | None:
+    """`(x, axes)` if the variable is a softmax in any spelling."""
+    if (node := producer(variable)) is None:
+        return None
+    if isinstance(node.op, special.Softmax):
+        return node.inputs[0], _axes(node.op.axis, node.inputs[0])
+    if _softmax.made(node.op):
+        return _softmax_of(node.op.body_for(node.inputs).bind(node.inputs)[0], producer)
+    return _exp_over_its_sum(node, producer) if isinstance(core_op(node), ps.TrueDiv) else None
+
+
+def _exp_over_its_sum(node: Apply, producer: Producer) -> tuple[Variable, Axes] | None:
+    restored = producer(node.inputs[1])
+    if restored is None or not isinstance(restored.op, DimShuffle) or not restored.op.is_expand_dims:
+        return None
+    x, found = _operand(ps.Exp, node.inputs[0], producer), _sum_of_exp(restored.inputs[0], producer)
+    return found if found == (x, tuple(restored.op.augment)) else None
+
+
+@respells(ps.TrueDiv)
+def _from_quotient(node: Apply, producer: Producer) -> list[Variable] | None:
+    found = _exp_over_its_sum(node, producer)
+    return None if found is None else [softmax(*found)]
+
+
+@respells(ps.Log)
+def _from_log(node: Apply, producer: Producer) -> list[Variable] | None:
+    argument, selections = node.inputs[0], []
+    while (source := producer(argument)) and isinstance(source.op, DimShuffle | Subtensor | AdvancedSubtensor):
+        selections.append(source)
+        argument = source.inputs[0]
+    if found := _softmax_of(argument, producer):
+        result = log_softmax(*found)
+    elif found := _sum_of_exp(argument, producer):
+        result = logsumexp(*found)
+    elif source is not None and isinstance(core_op(source), ps.Add):
+        exponents = [_operand(ps.Exp, term, producer) for term in source.inputs]
+        if None in exponents:
+            return None
+        result = logaddexp(*exponents)
+    else:
+        return None
+    for selection in reversed(selections):
+        (result,) = copy_node(selection, [result, *selection.inputs[1:]])
+    return [result]

@@ -1,0 +1,208 @@
+"""The compiler pass that lets calls share work, and drops what they compute in vain, without inlining them.
+
+Every call is opened on paper only. Each step is numbered by its op and operands, and belongs to the first
+call that takes it. The calls are then rebuilt from their live steps: a value that a later call wants, such
+as a residual, becomes an output of one and an input of the other. Calls that end up alike share one op.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.type import Type
+
+from ofg import compilation
+from ofg.boundaries import is_kept_call, stabilized
+from ofg.graphs import copy_if_changed, copy_node, replace_outputs
+from ofg.op_from_graph import OpFromGraph
+
+
+class Call(OpFromGraph):
+    """A call that stays in the compiled function, cut to what that function needs of it."""
+
+    is_rigid = True
+
+
+@dataclass(eq=False, slots=True)
+class _Value:
+    type: Type
+    step: "_Step | None" = None
+    constant: Constant | None = None  # one of a body's own; the outer graph's constants are arguments
+
+    @property
+    def floats(self) -> bool:
+        return self.constant is not None or (self.step is not None and self.step.home is None)
+
+
+@dataclass(eq=False, slots=True)
+class _Step:
+    node: Apply
+    inputs: Sequence[_Value]
+    # None for a view, which each call takes for itself: returning one would mean copying it.
+    home: "_Frame | None"
+    outputs: Sequence[_Value] = ()
+    is_live: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _Frame:
+    """One call, or the outer graph."""
+
+    path: tuple["_Frame", ...] = ()
+    items: list["_Step | _Frame"] = field(default_factory=list)
+    inputs: dict[_Value, None] = field(default_factory=dict)
+    outputs: dict[_Value, None] = field(default_factory=dict)
+
+
+# Sorted work: a node or a call's op, with its operands and its results.
+type _Program = list[tuple[Any, Sequence[_Value], Sequence[_Value]]]
+
+
+class _Outliner:
+    def __init__(self, fgraph: FunctionGraph) -> None:
+        self.fgraph, self.root = fgraph, _Frame()
+        self.numbered: dict[Hashable, Sequence[_Value]] = {}
+        self.constants: dict[Hashable, _Value] = {}
+        self.ops: dict[Hashable, Call] = {}
+
+    def rebuilt_outputs(self) -> list[Variable]:
+        nodes = self.fgraph.toposort()
+        values = {variable: _Value(variable.type) for variable in self.fgraph.variables if variable.owner is None}
+        variables = {value: variable for variable, value in values.items()}
+        for node in nodes:
+            inputs = [values[variable] for variable in node.inputs]
+            results = self._take(node, inputs, self.root) if is_kept_call(node) else self._add(node, inputs, self.root)
+            values.update(zip(node.outputs, results, strict=True))
+        wanted = [values[output] for output in self.fgraph.outputs]
+        self._route(wanted)
+        return self._write(self._program(self.root, wanted), variables, wanted, self.root)
+
+    # Numbering
+
+    def _take(self, node: Apply, inputs: Sequence[_Value], frame: _Frame) -> Sequence[_Value]:
+        key = (node.op, *inputs)
+        if key not in self.numbered:
+            if is_kept_call(node):
+                self.numbered[key] = self._open(node, inputs, frame)
+            else:
+                self._add(node, inputs, None if node.op.view_map else frame)
+        return self.numbered[key]
+
+    def _add(self, node: Apply, inputs: Sequence[_Value], home: _Frame | None) -> Sequence[_Value]:
+        step = _Step(node, inputs, home)
+        step.outputs = [_Value(output.type, step) for output in node.outputs]
+        if home is not None:
+            home.items.append(step)
+        self.numbered.setdefault((node.op, *inputs), step.outputs)
+        return step.outputs
+
+    def _open(self, node: Apply, inputs: Sequence[_Value], caller: _Frame) -> list[_Value]:
+        frame = _Frame()
+        frame.path = (*caller.path, frame)
+        caller.items.append(frame)
+        body = stabilized(node.op.body_for(node.inputs), self.fgraph)
+        values: dict[Variable, _Value] = dict(zip(body.inputs, inputs, strict=True))
+        for constant, key in body.constants.items():
+            values[constant] = self.constants.setdefault(key, _Value(constant.type, constant=constant))
+        for inner in body.nodes:
+            results = self._take(inner, [values[variable] for variable in inner.inputs], frame)
+            values.update(zip(inner.outputs, results, strict=True))
+        return [values[output] for output in body.outputs]
+
+    # Pruning and sharing
+
+    def _route(self, wanted: Iterable[_Value]) -> None:
+        """Mark the live steps, and pass each value out of the calls that hold it and into those that use it."""
+        uses, seen = [(value, self.root) for value in wanted], set()
+        while uses:
+            value, user = use = uses.pop()
+            if use in seen or value.constant is not None:
+                continue
+            seen.add(use)
+            step = value.step
+            if step is not None and (step.home is None or not step.is_live):
+                step.is_live = True
+                uses.extend((operand, step.home or user) for operand in step.inputs)
+            if not value.floats:
+                source = step.home.path if step is not None and step.home is not None else ()
+                common = sum(a is b for a, b in zip(source, user.path, strict=False))
+                for frame in source[common:]:
+                    frame.outputs[value] = None
+                for frame in user.path[common:]:
+                    frame.inputs[value] = None
+
+    # Rebuilding
+
+    def _program(self, frame: _Frame, outputs: Iterable[_Value]) -> _Program:
+        """The frame's live work, with the views that it and `outputs` need."""
+        program: _Program = []
+        taken: set[_Step] = set()
+
+        def take_views(values: Iterable[_Value]) -> None:
+            for step in (value.step for value in values if value.floats):
+                if step is not None and step not in taken:
+                    taken.add(step)
+                    take_views(step.inputs)
+                    program.append((step.node, step.inputs, step.outputs))
+
+        for item in frame.items:
+            if isinstance(item, _Step) and item.is_live:
+                take_views(item.inputs)
+                program.append((item.node, item.inputs, item.outputs))
+            elif isinstance(item, _Frame) and item.outputs:
+                program.append(self._call(item))
+        take_views(outputs)
+        return program
+
+    def _call(self, frame: _Frame) -> tuple[Call, list[_Value], list[_Value]]:
+        program = self._program(frame, ())
+        # Ordered by the program alone, so that alike calls get alike signatures.
+        inputs = list(dict.fromkeys(v for _, operands, _ in program for v in operands if v in frame.inputs))
+        made = [value for _, _, results in program for value in results]
+        outputs = [value for value in made if value in frame.outputs]
+        labels = {value: position for position, value in enumerate([*inputs, *made])}
+        signature = (
+            tuple(value.type for value in inputs),
+            tuple((getattr(what, "op", what), *(labels.get(v, v) for v in operands)) for what, operands, _ in program),
+            tuple(labels[value] for value in outputs),
+        )
+        if signature not in self.ops:
+            variables = {value: value.type() for value in inputs}
+            self.ops[signature] = Call(list(variables.values()), self._write(program, variables, outputs, frame))
+        return self.ops[signature], inputs, outputs
+
+    def _write(
+        self,
+        program: _Program,
+        variables: dict[_Value, Variable],
+        outputs: Sequence[_Value],
+        frame: _Frame,
+    ) -> list[Variable]:
+        def variable_of(value: _Value) -> Variable:
+            return variables[value] if value.constant is None else value.constant
+
+        for what, operands, results in program:
+            arguments = [variable_of(value) for value in operands]
+            if isinstance(what, Call):
+                made = what.make_node(*arguments).outputs
+            else:
+                arguments = [old.type.filter_variable(new) for old, new in zip(what.inputs, arguments, strict=True)]
+                # A body's nodes are always copied, or the new graph would change them.
+                is_outer = frame is self.root and what in self.fgraph.apply_nodes
+                made = (copy_if_changed if is_outer else copy_node)(what, arguments)
+            variables.update(zip(results, made, strict=True))
+        return [variable_of(value) for value in outputs]
+
+
+class OutlineCalls(GraphRewriter):
+    def apply(self, fgraph: FunctionGraph) -> None:
+        if compilation.current(fgraph) is not None and any(map(is_kept_call, fgraph.apply_nodes)):
+            replace_outputs(fgraph, _Outliner(fgraph).rebuilt_outputs(), reason="ofg_outline")
+
+
+# Late enough that no output is still in use only for its shape.
+optdb.register("ofg_outline", OutlineCalls(), "minimum_compile", position=11)

@@ -1,0 +1,261 @@
+"""Random nested programs, run through ofg and through dual numbers, which know nothing of the wrapping.
+
+As a program, this checks a range of seeds: `python -m tests.ofg.random_graphs 0 10000`.
+"""
+
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.tensor as pt
+from numpy.testing import assert_allclose
+from pytensor.gradient import disconnected_grad, grad, pushforward, undefined_grad
+
+import ofg
+from ofg.links import is_null
+from tests.ofg import duals
+from tests.support import PLAIN, REWRITTEN, evaluate
+
+LENGTH, N_INPUTS = 3, 3
+
+
+def surrogates():
+    """tanh with 1.5 times its true derivative, stated in each way that there is."""
+
+    def pullback(inputs, outputs, cotangents):
+        return [1.5 * (1 - outputs[0] ** 2) * cotangents[0]]
+
+    ops = [ofg.op(lambda x: pt.tanh(x), inline=inline) for inline in (None, False, None)]
+    for op in ops[0], ops[2]:
+        op.pullback(pullback)
+    for op in ops[1], ops[2]:
+        op.pushforward(lambda inputs, tangents, op=op: [1.5 * (1 - op(inputs[0]) ** 2) * tangents[0]])
+    return ops
+
+
+def both(function):
+    return (lambda *xs: function(pt, *xs)), (lambda *xs: function(duals, *xs))
+
+
+def linear(in_pytensor, *matrices):
+    return in_pytensor, lambda *xs: sum(duals.matmul(x, np.array(m)) for x, m in zip(xs, matrices, strict=True))
+
+
+def total(x):
+    return duals.matmul(x, np.ones((LENGTH, LENGTH)))
+
+
+def dual_surrogate(x):
+    return duals.lift(x, np.tanh, dual_surrogate, lambda _, y: 1.5 * (1 - y * y))
+
+
+EYE, CUT = np.eye(LENGTH), 0.1234
+MIDDLE = np.outer(EYE[1], EYE[1])
+# name: (arity, in PyTensor, on duals). Every value is a vector of one length, and stays of moderate size.
+PRIMITIVES = {
+    "sin": (1, pt.sin, duals.sin),
+    "gauss": (1, *both(lambda xp, x: xp.exp(-1 * x * x))),
+    "reverse": (1, *linear(lambda x: x[::-1], EYE[::-1])),
+    "center": (1, *linear(lambda x: x - x.mean(), EYE - 1 / LENGTH)),
+    "gather": (1, *linear(lambda x: x[[2, 0, 2]], EYE[:, [2, 0, 2]])),
+    "softmax": (1, pt.special.softmax, lambda x: duals.exp(x) / total(duals.exp(x))),
+    "log_sum_exp": (1, lambda x: x - pt.log(pt.exp(x).sum()), lambda x: x - duals.log(total(duals.exp(x)))),
+    "masked_log": (1, *both(lambda xp, x: xp.where(x > CUT, xp.log(1 + x * x), 0))),
+    "count": (1, *both(lambda xp, x: (x > CUT).astype("int64").cumsum() * 0.5)),
+    "add": (2, *both(lambda xp, x, y: x + y)),
+    "mul": (2, *both(lambda xp, x, y: xp.sin(x * y))),
+    "ratio": (2, *both(lambda xp, x, y: x / (2 + y * y))),
+    "dot": (2, lambda x, y: pt.cos(x @ y) * x, lambda x, y: duals.cos(total(x * y)) * x),
+    "join": (2, *linear(lambda x, y: pt.concatenate([x[1:], y[:1]]), np.eye(LENGTH, k=-1), np.eye(LENGTH, k=2))),
+    "choose": (2, *both(lambda xp, x, y: xp.where(x > CUT, x, y))),
+    "length": (2, lambda x, y: x / y.shape[0], lambda x, y: x / LENGTH),
+    "set": (2, *linear(lambda x, y: x[1].set(y[0]), EYE - MIDDLE, np.outer(EYE[0], EYE[1]))),
+    "inc": (2, *linear(lambda x, y: x[[0, 0]].inc(y[1:]), EYE, np.outer([0, 1, 1], EYE[0]))),
+    "constant": (0, lambda: pt.constant([0.5, -1.0, 2.0]), lambda: np.array([0.5, -1.0, 2.0])),
+    "stop": (1, disconnected_grad, duals.value),
+    "null": (1, undefined_grad, duals.value),
+    **{f"surrogate{i}": (1, op, dual_surrogate) for i, op in enumerate(surrogates())},
+}
+
+
+@dataclass
+class Program:
+    n_inputs: int
+    steps: list  # (a primitive's name or a Program, positions of its operands)
+    outputs: list
+    inline: bool | None = None
+    decorated: bool = False
+    pattern: list | None = None
+
+
+def draw(rng, n_inputs, depth):
+    steps, n_values, names = [], n_inputs, list(PRIMITIVES)
+
+    def recent(count):
+        return [int(n_values * rng.random() ** 0.5) for _ in range(count)]
+
+    for _ in range(rng.integers(1, 5)):
+        earlier = [what for what, _ in steps if isinstance(what, Program)]
+        if earlier and rng.random() < 0.2:
+            what = earlier[-1]
+        elif depth and rng.random() < 0.45:
+            what = draw(rng, rng.integers(1, 4), depth - 1)
+        else:
+            what = names[rng.integers(len(names))]
+        steps.append((what, recent(what.n_inputs if isinstance(what, Program) else PRIMITIVES[what][0])))
+        n_values += len(what.outputs) if isinstance(what, Program) else 1
+    outputs = [n_values - 1, *recent(rng.integers(3))]
+    pattern = (rng.random((n_inputs, len(outputs))) < 0.7).tolist() if rng.random() < 0.15 else None
+    return Program(n_inputs, steps, outputs, [None, True, False][rng.integers(3)], rng.random() < 0.3, pattern)
+
+
+def interpret(program, inputs, primitive, call):
+    values = list(inputs)
+    for what, operands in program.steps:
+        arguments = [values[position] for position in operands]
+        values += call(what, arguments) if isinstance(what, Program) else [primitive(what, arguments)]
+    return [values[position] for position in program.outputs]
+
+
+def in_pytensor(program, inputs):
+    return interpret(program, inputs, lambda name, arguments: PRIMITIVES[name][1](*arguments), call_as_op)
+
+
+def call_as_op(program, arguments):
+    if program.decorated and program.pattern is None:
+        return list(ofg.op(lambda *xs: tuple(in_pytensor(program, xs)), inline=program.inline)(*arguments))
+    inputs = [pt.dvector() for _ in arguments]
+    options = {"inline": program.inline, "connection_pattern": program.pattern}
+    return ofg.OpFromGraph(inputs, in_pytensor(program, inputs), **options)(*arguments, return_list=True)
+
+
+def on_duals(program, inputs):
+    return interpret(program, inputs, lambda name, arguments: PRIMITIVES[name][2](*arguments), call_on_duals)
+
+
+def call_on_duals(program, arguments):
+    level = max(map(duals.level, arguments))
+    if program.pattern is None or not level:
+        return on_duals(program, arguments)
+    primals, tangents = zip(*(duals.split(argument, level) for argument in arguments), strict=True)
+    results = []
+    for j, primal in enumerate(call_on_duals(program, primals)):
+        cut = [
+            duals.Dual(p, t * float(row[j]), level)
+            for p, t, row in zip(primals, tangents, program.pattern, strict=True)
+        ]
+        results.append(duals.Dual(primal, duals.split(on_duals(program, cut)[j], level)[1], level))
+    return results
+
+
+def links(program, inputs):
+    """For each output, a dict from the inputs that it is linked to, to whether the link is null."""
+
+    def merged(dicts):
+        return {source: any(d.get(source) for d in dicts) for d in dicts for source in d}
+
+    def primitive(name, arguments):
+        if name in ("stop", "null"):
+            return dict.fromkeys(arguments[0], True) if name == "null" else {}
+        return merged(arguments[:1] if name == "length" else arguments)
+
+    def call(inner, arguments):
+        pattern = inner.pattern or np.ones((inner.n_inputs, len(inner.outputs)))
+        return [
+            links(inner, [found if row[j] else {} for found, row in zip(arguments, pattern, strict=True)])[j]
+            for j in range(len(inner.outputs))
+        ]
+
+    return interpret(program, inputs, primitive, call)
+
+
+def has_null(program):
+    return any(has_null(what) if isinstance(what, Program) else what == "null" for what, _ in program.steps)
+
+
+def check(seed):
+    rng = np.random.default_rng(seed)
+    program = draw(rng, N_INPUTS, depth=3)
+    program.pattern = None
+    xs = [pt.dvector() for _ in range(N_INPUTS)]
+    point, tangents = (list(rng.normal(size=(N_INPUTS, LENGTH))) for _ in range(2))
+    cotangents = list(rng.normal(size=(len(program.outputs), LENGTH)))
+    # Some seeds are left out, which makes them disconnected.
+    moved = [i for i in range(N_INPUTS) if rng.random() < 0.7] or [0]
+    used = [j for j in range(len(cotangents)) if rng.random() < 0.7] or [0]
+    tangents = [t * (i in moved) for i, t in enumerate(tangents)]
+    cotangents = [c * (j in used) for j, c in enumerate(cotangents)]
+
+    values, jacobian, hessian = duals.derivatives(lambda xs: on_duals(program, xs), point)
+    jvps, vjps = np.einsum("jaib,ib->ja", jacobian, tangents), np.einsum("jaib,ja->ib", jacobian, cotangents)
+    # Cut derivatives make this asymmetric: its last axes are those of the later differentiation.
+    curvature = np.einsum("jaibkc,ja->ibkc", hessian, cotangents)
+    hvps, reverse_hvps = (np.einsum(spec, curvature, tangents) for spec in ("ibkc,kc->ib", "ibkc,ib->kc"))
+
+    bare, wrapped = in_pytensor(program, xs), call_as_op(program, xs)
+    table = links(program, [{i: False} for i in range(N_INPUTS)])
+    kinds = {None: "disconnected", False: "connected", True: "null"}
+    assert ofg.connections(wrapped).tolist() == [[kinds[row.get(i)] for row in table] for i in range(N_INPUTS)]
+    null_vjp = [any(table[j].get(i) for j in used) for i in range(N_INPUTS)]
+    null_jvp = [any(row.get(i) for i in moved) for row in table]
+
+    comparisons = {}
+
+    def compare(route, terms, expected, nulls=None):
+        if nulls is not None:
+            assert list(map(is_null, terms)) == nulls, route
+        for position, (term, value) in enumerate(zip(terms, expected, strict=True)):
+            if not is_null(term):
+                comparisons[route, position] = term, value
+
+    wrt, seeds = [xs[i] for i in moved], [pt.constant(tangents[i]) for i in moved]
+    quiet = {"null_gradients": "return"}
+    for name, outputs in {"bare": bare, "wrapped": wrapped}.items():
+        cost = pt.add(*(outputs[j] @ cotangents[j] for j in used))
+        by_grad = grad(cost, xs, disconnected_inputs="ignore", **quiet)
+        by_vjp = ofg.vjp([outputs[j] for j in used], xs, [cotangents[j] for j in used], **quiet)
+        by_jvp = ofg.jvp(outputs, wrt, seeds, **quiet)
+        compare(f"{name} value", outputs, values)
+        compare(f"{name} grad", by_grad, vjps, null_vjp)
+        compare(f"{name} vjp", by_vjp, vjps, null_vjp)
+        compare(f"{name} jvp", by_jvp, jvps, null_jvp)
+
+        first = [pt.zeros(LENGTH) + undefined_grad(x) if is_null(g) else g for g, x in zip(by_grad, xs, strict=True)]
+        second = ofg.jvp(first, wrt, seeds, **quiet)
+        second = [g if is_null(g) else h for g, h in zip(by_grad, second, strict=True)]
+        compare(f"{name} jvp of grad", second, hvps, None if has_null(program) else [False] * N_INPUTS)
+
+    # Stock's forward drivers are right only on one op.
+    for j, output in enumerate(wrapped):
+        if not null_jvp[j]:
+            for direct in (False, True):
+                term = pushforward(output, wrt, seeds, disconnected_outputs="ignore", use_op_pushforward=direct)
+                compare(f"pushforward {direct} {j}", [term], [jvps[j]], [False])
+
+    if not has_null(program):
+        slope = pt.add(*(term @ tangent for term, tangent in zip(by_grad, tangents, strict=True)))
+        compare("grad of grad", grad(slope, xs, disconnected_inputs="ignore"), reverse_hvps)
+        compare("vjp of jvp", ofg.vjp(by_jvp, xs, cotangents), reverse_hvps)
+
+    mode = REWRITTEN if seed % 5 == 0 else PLAIN
+    results = evaluate([term for term, _ in comparisons.values()], dict(zip(xs, point, strict=True)), mode)
+    for got, (route, (_, expected)) in zip(results, comparisons.items(), strict=True):
+        assert_allclose(got, np.asarray(expected), rtol=1e-9, atol=1e-11, err_msg=str(route), strict=True)
+
+
+if __name__ == "__main__":
+    import pytensor
+
+    pytensor.config.on_opt_error = pytensor.config.on_shape_error = "raise"
+    warnings.simplefilter("ignore")
+    seeds, failed = range(int(sys.argv[1]), int(sys.argv[2])), []
+    for seed in seeds:
+        try:
+            check(seed)
+        except Exception:
+            failed.append(seed)
+            print(f"seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
+    print(f"{len(seeds) - len(failed)} passed, {len(failed)} failed")
+    sys.exit(bool(failed))
