@@ -2,6 +2,7 @@
 
 from ofg import inlining, outlining  # noqa: F401  (each registers a compiler pass)
 from ofg.backends import numba as _numba  # noqa: F401  (likewise)
+from ofg.gradients import product as _product  # noqa: F401  (registers its rule)
 from ofg.gradients.softmax import log_softmax, logaddexp, logsumexp, softmax
 from ofg.import_hook import import_after as _import_after
 from ofg.op_from_graph import OpFromGraph

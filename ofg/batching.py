@@ -69,7 +69,7 @@ def _batch_shape(batched: Sequence[Any], core: Sequence[Variable]) -> list[Any]:
 def _spread(batched: Any, core: Variable, batch: Sequence[Any]) -> Variable:
     if not isinstance(batched.type, DenseTensorType):
         return batched
-    shape = pt.alloc(False, *batch)
+    shape = pt.zeros(batch, "bool")
     return pt.second(pt.shape_padright(shape, core.type.ndim), batched)
 
 

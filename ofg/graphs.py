@@ -70,6 +70,10 @@ def is_zeros(variable: Variable) -> bool:
     return isinstance(data, np.ndarray | np.number) and not data.any()
 
 
+def shapes_conflict(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
+    return len(first) != len(second) or any(len({a, b} - {None}) > 1 for a, b in zip(first, second, strict=True))
+
+
 def constant_key(constant: Constant) -> Hashable:
     """Identify a constant by its bits. PyTensor's own signature takes -0.0 for 0.0."""
     if isinstance(constant.data, np.ndarray | np.generic):

@@ -9,7 +9,7 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 
 from ofg.forward import propagate
-from ofg.graphs import cast_term, dtype_of, term_dtype, zero_term
+from ofg.graphs import cast_term, dtype_of, shapes_conflict, term_dtype, zero_term
 from ofg.links import Links, disconnected, is_disconnected, is_live, is_null, why_null
 from ofg.reverse import backpropagate, graph_table
 
@@ -93,7 +93,7 @@ def _seed(term: Any, primal: Any, title: str) -> Variable:
     if dtype_of(primal) is None:
         raise TypeError(f"{title} belongs to a {primal.type}, which has no derivative.")
     shapes = [getattr(variable.type, "shape", ()) for variable in (primal, term)]
-    if len(shapes[0]) != len(shapes[1]) or any(len({*pair} - {None}) > 1 for pair in zip(*shapes, strict=True)):
+    if shapes_conflict(*shapes):
         raise ValueError(f"{title} has the wrong shape: expected {shapes[0]}, got {shapes[1]}.")
     return cast_term(term, primal)
 

@@ -15,7 +15,7 @@ from pytensor.tensor.type import DenseTensorType, float_dtypes, integer_dtypes
 from pytensor.tensor.variable import TensorConstant
 
 from ofg.body import Body
-from ofg.graphs import copy_node, dtype_of, placeholder, rebuild_node
+from ofg.graphs import copy_node, dtype_of, placeholder, rebuild_node, shapes_conflict
 
 
 def adapt_argument(argument: Any, declared: Type) -> Variable:
@@ -28,6 +28,8 @@ def adapt_argument(argument: Any, declared: Type) -> Variable:
     variable = pt.as_tensor_variable(argument)
     if variable.ndim != declared.ndim:
         raise TypeError("Only an elementwise body takes another rank; see @ofg.op and vectorize_graph.")
+    if shapes_conflict(variable.type.shape, declared.shape):
+        raise TypeError("The body may rely on its static shape; @ofg.op traces a function for any shape.")
     if not any({variable.dtype, declared.dtype} <= set(kind) for kind in (float_dtypes, integer_dtypes)):
         if not np.can_cast(variable.dtype, declared.dtype):
             raise TypeError("The body could truncate it; @ofg.op traces a function for any dtype.")

@@ -1,0 +1,253 @@
+"""Calling an op: other types, batches, captured variables, scans and linkers."""
+
+import collections
+import gc
+import weakref
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.gradient import grad, zero_grad
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.utils import MissingInputError
+from pytensor.tensor.blockwise import Blockwise
+
+import ofg
+from ofg import OpFromGraph
+from tests.ofg.routes import each_inline
+from tests.support import PLAIN, T, X, Y, compile_graph, evaluate, ops_of
+
+x, y = pt.dvectors("xy")
+
+
+def standardize(v):
+    return (v - v.mean()) / pt.sqrt(v.var() + 0.5) * pt.special.softmax(v)
+
+
+@pytest.mark.parametrize("declared", ["float64", "float32"])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("shape", [(None,), (3,), (1,)])
+def test_an_op_follows_the_dtype_and_static_shape_of_its_argument(declared, dtype, shape):
+    template, argument = pt.vector(dtype=declared), pt.vector(dtype=dtype, shape=shape)
+    wrapped = OpFromGraph([template], [standardize(template)])(argument), ofg.op(standardize)(argument)
+    inline, *results = ([out, grad((out**2).sum(), argument)] for out in (standardize(argument), *wrapped))
+    values = {argument: X[: shape[0]].astype(dtype)}
+    for result in results:
+        assert [variable.type for variable in result] == [variable.type for variable in inline]
+        tolerance = 1e-13 if dtype == "float64" else 1e-5
+        assert_allclose(evaluate(result, values), evaluate(inline, values), atol=tolerance)
+
+
+def test_known_lengths_keep_the_op_and_sharpen_the_output():
+    op = OpFromGraph([x], [2 * x])
+    for argument in (X, list(X), pt.vector(shape=(3,))):
+        assert op(argument).owner.op is op
+        assert op(argument).type.shape == (3,)
+
+
+@each_inline
+def test_a_length_one_argument_broadcasts_and_gets_a_summed_gradient(inline):
+    one = pt.vector(shape=(1,))
+    out = OpFromGraph([x, y], [x * y], inline=inline)(one, y)
+    assert_allclose(evaluate(grad(out.sum(), one), {one: [2.0], y: Y}), [Y.sum()])
+
+
+@each_inline
+def test_a_constant_size_gives_a_static_shape(inline):
+    n = pt.lscalar("n")
+    op = OpFromGraph([x, n], [pt.full((n,), x.sum())], inline=inline)
+    assert op(x, 4).type.shape == (4,)
+    assert_allclose(evaluate(op(x, 1) * y, {x: X, y: Y}), X.sum() * Y)
+
+
+def test_an_integer_argument_is_converted_for_a_float_body():
+    n = pt.lvector("n")
+    assert_allclose(evaluate(OpFromGraph([x], [x.mean()])(n), {n: [1, 2]}), 1.5)
+
+
+def test_an_elementwise_body_takes_a_higher_rank():
+    a, b, M = pt.dscalar("a"), pt.dscalar("b"), pt.dmatrix("M")
+    out, m = OpFromGraph([a, b], [pt.sin(a) * b + 1])(M, y), np.outer(X, T)
+    assert_allclose(evaluate(grad(out.sum(), y), {M: m, y: Y}), np.sin(m).sum(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("template", "argument", "message"),
+    [
+        (x, pt.dmatrix(), "Only an elementwise body takes another rank"),
+        (x, pt.dscalar(), "Only an elementwise body takes another rank"),
+        (pt.lvector(), x, "could truncate"),
+        (pt.vector(shape=(3,)), pt.vector(shape=(4,)), r"shape=\(3,\).*shape=\(4,\)"),
+    ],
+)
+def test_an_argument_that_the_body_cannot_take_is_refused(template, argument, message):
+    with pytest.raises(TypeError, match=f"Input 0 of total is .*{message}"):
+        OpFromGraph([template], [template.sum()], name="total")(argument)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "error", "message"),
+    [
+        (x, [x], TypeError, "inputs must be a list"),
+        ([x], [1.0], TypeError, "outputs must be a list of PyTensor variables"),
+        ([x], [], ValueError, "at least one output"),
+        ([x, x], [x], ValueError, "more than once"),
+        ([x], [x * y], MissingInputError, "variable y"),
+        ([x], [x * pytensor.shared(X, "w")], MissingInputError, "shared variable w"),
+        ([x, y], [pt.inc_subtensor(x[:], y, inplace=True)], TypeError, "in-place op"),
+    ],
+)
+def test_a_bad_graph_is_refused(inputs, outputs, error, message):
+    with pytest.raises(error, match=message):
+        OpFromGraph(inputs, outputs)
+
+
+@each_inline
+@pytest.mark.parametrize("mode", [PLAIN, "FAST_COMPILE", "CVM", "NUMBA", "JAX", "DebugMode"], ids=str)
+def test_every_linker_gives_the_derivatives_and_no_alias(mode, inline):
+    inner = OpFromGraph([x], [pt.tanh(x)], inline=inline)
+    out, same, again = OpFromGraph([x, y], [inner(x * y) * x, x, x], inline=inline)(x, y)
+    mine = X.copy()
+    got = evaluate([out, grad(out.sum(), y), ofg.jvp(out, y, T), same, again], {x: mine, y: Y}, mode)
+    slope = X * X / np.cosh(X * Y) ** 2
+    assert_allclose(got, [np.tanh(X * Y) * X, slope, slope * T, X, X])
+    assert_array_equal(mine, X)
+    if mode != "JAX":  # whose arrays cannot be written to
+        assert not any(np.shares_memory(a, b) for a, b in [(got[3], mine), (got[4], mine), (got[3], got[4])])
+
+
+@each_inline
+def test_the_sign_of_a_zero_constant_is_kept(inline):
+    ops = [OpFromGraph([x], [pt.arctan2(np.float64(zero), -x)], inline=inline) for zero in (0.0, -0.0)]
+    assert_allclose([evaluate(op(x), {x: [1.0]}, PLAIN) for op in ops], [[np.pi], [-np.pi]])
+
+
+@each_inline
+def test_an_op_around_a_scan(inline):
+    @ofg.op(inline=inline)
+    def cube(v):
+        step = ofg.op(lambda state, v: state * v, inline=inline)
+        return pytensor.scan(step, outputs_info=v, non_sequences=v, n_steps=2, return_updates=False)[-1]
+
+    slope = grad(cube(x).sum(), x)
+    got = evaluate([cube(x), slope, ofg.jvp(cube(x), x, T), ofg.jvp(slope, x, T)], {x: X})
+    assert_allclose(got, [X**3, 3 * X**2, 3 * X**2 * T, 6 * X * T])
+
+
+@each_inline
+@pytest.mark.parametrize("batch", [(4,), (0,), (2, 3)])
+def test_vectorizing_needs_no_loop(batch, inline):
+    M, m = pt.tensor(shape=(None,) * (len(batch) + 1)), np.random.default_rng(0).normal(size=(*batch, 3))
+    op = OpFromGraph([x, y], [(pt.sin(x) * y).sum() + zero_grad(x)[0], 2 * y], inline=inline)
+    total, doubled = vectorize_graph(op(x, y), {x: M})
+    compiled = compile_graph([M, y], [total, doubled, *grad(total.sum(), [M, y]), ofg.jvp(total, y, T)])
+    assert not any(isinstance(op, Blockwise) for op in ops_of(compiled))
+    expected = [np.sin(m) @ Y + m[..., 0], 2 * Y, np.cos(m) * Y, np.sin(m).reshape(-1, 3).sum(0), np.sin(m) @ T]
+    for got, wanted in zip(compiled(m, Y), expected, strict=True):
+        assert_allclose(got, wanted, strict=True)
+
+
+def test_a_function_is_traced_once_for_each_signature():
+    traced = []
+
+    @ofg.op
+    def total(v, *, axis=None, scale=1):
+        traced.append(v.type)
+        return (v * scale).sum(axis)
+
+    M, n = pt.fmatrix(), pt.lvector()
+    calls = [total(x), total(y), total(M), total(M, axis=[0]), total(v=M, axis=[0]), total(n), total(n, scale=1.0)]
+    assert len(traced) == 5
+    assert [(call.ndim, call.dtype) for call in calls[2:]] == [
+        *[(0, "float32"), (1, "float32"), (1, "float32")],
+        *[(0, "int64"), (0, "float64")],
+    ]
+    assert all(isinstance(call.owner.op, OpFromGraph) for call in calls)
+
+
+def test_a_function_returns_its_own_kind_of_result():
+    Moments = collections.namedtuple("Moments", "mean spread")
+    assert ofg.op(lambda v: Moments(v.mean(), v.std()))(x).spread.ndim == 0
+    assert type(ofg.op(lambda v: (v,))(x)) is tuple
+    assert type(ofg.op(lambda *vs: list(vs))(x, y)) is list
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_python_numbers_do_not_widen_the_result(dtype):
+    v = pt.vector(dtype=dtype)
+    out = ofg.op(lambda v, scale, n, shift=None: (scale * v[:n]) ** n if shift is None else v)(v, 0.1, 2)
+    assert out.dtype == dtype
+    assert_allclose(evaluate(out, {v: X.astype(dtype)}), (0.1 * X[:2]) ** 2, rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda f: f(x, y), r"scaled\(\): too many positional"),
+        (lambda f: f("text"), "Argument 0 of scaled.*keyword-only"),
+        (lambda f: f(x, by=X), "'by' of scaled.* is static"),
+        (lambda f: f(x, by=y), "'by' of scaled.* is static"),
+        (lambda f: f(x, by=None), "must return a PyTensor variable"),
+    ],
+)
+def test_a_bad_call_is_refused(call, message):
+    @ofg.op
+    def scaled(v, *, by=2):
+        return by and v * by
+
+    with pytest.raises(TypeError, match=message):
+        call(scaled)
+
+
+@pytest.mark.parametrize("rule", [None, "pullback", "pushforward"])
+def test_shared_and_outer_variables_are_captured(rule):
+    w, gain, outer = pytensor.shared(Y.copy()), pytensor.shared(5.0), pt.sin(y)
+
+    @ofg.op
+    def layer(v):
+        return v * w + outer
+
+    if rule:
+        getattr(layer, rule)(lambda *arguments: gain * arguments[-1][0])
+    out = layer(x)
+    terms = [out, *grad(out.sum(), [x, w, outer]), ofg.jvp(out, [x, w], [T, T])]
+    compiled = compile_graph([x, y], terms)
+    w.set_value(2 * Y)
+    gain.set_value(7.0)
+    slope = 7 + 0 * X if rule else 2 * Y
+    assert_allclose(compiled(X, Y), [2 * X * Y + np.sin(Y), slope, X, 1 + 0 * X, (slope + X) * T])
+
+
+def test_each_call_of_a_function_that_makes_a_generator_draws_anew():
+    noisy = ofg.op(lambda v: pt.random.normal(v, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1])
+    assert not np.allclose(*evaluate([noisy(x), noisy(x)], {x: X}))
+
+
+def test_a_rule_set_after_a_call_applies_to_later_calls():
+    double = ofg.op(lambda v: 2 * v)
+    before = double(x)
+    double.pullback(lambda inputs, outputs, cotangents: cotangents)
+    assert_allclose(evaluate([grad(out.sum(), x) for out in (before, double(x))], {x: X}), [[2] * 3, [1] * 3])
+
+
+def test_a_dropped_op_is_freed():
+    v = pt.dvector()
+    op = OpFromGraph([v], [pt.cos(v)], pullback=lambda i, o, g: g)
+    compile_graph([v], grad(op(v).sum(), v))
+    reference = weakref.ref(op)
+    del op
+    gc.collect()
+    assert reference() is None
+
+
+@each_inline
+def test_names_never_reach_generated_code(inline):
+    name = "\"'\n\r\0 raise SystemExit # marker"
+    v = pt.dvector(name)
+    hidden = pt.exp(v)
+    hidden.name = name
+    out = OpFromGraph([v], [hidden * pt.constant(2.0, name=name)], name=name, inline=inline)(x)
+    compiled = compile_graph([x], [out, grad(out.sum(), x)], "NUMBA")
+    assert_allclose(compiled(X), [2 * np.exp(X)] * 2)
