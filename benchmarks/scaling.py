@@ -15,19 +15,20 @@ from benchmarks.timing import duration, print_row, seconds
 POINT = np.array([0.3, -0.8])
 
 
-def unwrapped(inputs, outputs):
-    def call(*arguments, return_list=False):
-        results = pytensor.clone_replace(outputs, dict(zip(inputs, arguments, strict=True)))
-        return results if return_list else results[0]
+def wrapper(op_class, **options):
+    def wrap(function, n_inputs=1):
+        inputs = [pt.dvector() for _ in range(n_inputs)]
+        outputs = function(*inputs)
+        return op_class(inputs, outputs if isinstance(outputs, list) else [outputs], **options)
 
-    return call
+    return wrap
 
 
 WRAPPERS = {
-    "Inline graph": unwrapped,
-    "ofg": ofg.OpFromGraph,
-    "ofg, inline=False": lambda inputs, outputs: ofg.OpFromGraph(inputs, outputs, inline=False),
-    "Stock op": StockOpFromGraph,
+    "Inline graph": lambda function, n_inputs=1: function,
+    "ofg": wrapper(ofg.OpFromGraph),
+    "ofg, inline=False": wrapper(ofg.OpFromGraph, inline=False),
+    "Stock op": wrapper(StockOpFromGraph),
 }
 
 
@@ -38,13 +39,13 @@ def value_and_gradient(out, x):
 def nesting(wrap, depth):
     x, op = pt.dvector(), pt.tanh
     for _ in range(depth):
-        op = wrap([x], [pt.sin(op(x)) + x])
+        op = wrap(lambda v, inner=op: pt.sin(inner(v)) + v)
     return [x], value_and_gradient(op(x), x)
 
 
 def chain(wrap, length):
     x = out = pt.dvector()
-    op = wrap([x], [pt.tanh(x) * 0.9 + pt.sin(x) * 0.1])
+    op = wrap(lambda v: pt.tanh(v) * 0.9 + pt.sin(v) * 0.1)
     for _ in range(length):
         out = op(out)
     return [x], value_and_gradient(out, x)
@@ -52,7 +53,7 @@ def chain(wrap, length):
 
 def wide_call(wrap, width):
     xs = [pt.dvector() for _ in range(width)]
-    return xs, wrap(xs, [pt.sin(x) * x for x in xs])(*xs, return_list=True)
+    return xs, wrap(lambda *vs: [pt.sin(v) * v for v in vs], width)(*xs)
 
 
 def width(wrap, n):

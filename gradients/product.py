@@ -13,7 +13,7 @@ from ofg.respelling import Producer, respells
 from ofg.tracing import op
 
 
-@op
+@op(inline=True)
 def _prod(x: Any, *, stock: Prod) -> Any:
     return stock(x)
 

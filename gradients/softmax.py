@@ -64,12 +64,12 @@ def _unless_impossible(x: Any, value: Any) -> Any:
     return pt.switch(pt.eq(x, -np.inf), 0, value)
 
 
-@op
+@op(inline=True)
 def _softmax(x: Any, *, axis: Axes) -> Any:
     return special.softmax(x, axis)
 
 
-@op
+@op(inline=True)
 def _weights(x: Any, *, axis: Axes) -> Any:
     """The gradient of logsumexp: softmax, but zero rather than NaN along a row of -inf."""
     return _unless_impossible(x, special.softmax(x, axis))
@@ -83,7 +83,7 @@ def _softmax_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[An
     return weighted - outputs[0] * weighted.sum(axis, keepdims=True)
 
 
-@op
+@op(inline=True)
 def _log_softmax(x: Any, *, axis: Axes) -> Any:
     return special.log_softmax(x, axis)
 
@@ -94,7 +94,7 @@ def _log_softmax_pullback(inputs: list[Any], outputs: list[Any], cotangents: lis
     return cotangent - _weights(inputs[0], axis=axis) * cotangent.sum(axis, keepdims=True)
 
 
-@op
+@op(inline=True)
 def _logsumexp(x: Any, *, axis: Axes) -> Any:
     return special.logsumexp(x, axis)
 
@@ -109,7 +109,7 @@ def _gap(x: Any, y: Any) -> Any:
     return pt.switch(pt.eq(x, y), 0, x - y)
 
 
-@op
+@op(inline=True)
 def _logaddexp(x: Any, y: Any) -> Any:
     # One exp, which the weights share, and accurate where the smaller term is below the larger's last digit.
     return pt.maximum(x, y) + pt.softplus(-abs(_gap(x, y)))
@@ -121,7 +121,7 @@ def _logaddexp_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
     return x_weight * tangents[0] + y_weight * tangents[1]
 
 
-@op
+@op(inline=True)
 def _pair_weights(x: Any, y: Any) -> tuple[Any, Any]:
     gap = _gap(x, y)
     ratio = pt.exp(-abs(gap))

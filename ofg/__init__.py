@@ -1,6 +1,6 @@
 """Composite PyTensor ops with exact derivatives, compiled to SIMD loops."""
 
-from ofg import inlining, outlining  # noqa: F401  (each registers a compiler pass)
+from ofg import inlining, outlining, testing  # noqa: F401  (each registers a compiler pass)
 from ofg.backends import numba as _numba  # noqa: F401  (likewise)
 from ofg.gradients import product as _product  # noqa: F401  (registers its rule)
 from ofg.gradients.softmax import log_softmax, logaddexp, logsumexp, softmax
@@ -21,6 +21,7 @@ __all__ = [
     "logsumexp",
     "op",
     "softmax",
+    "testing",
     "vjp",
 ]
 

@@ -73,7 +73,14 @@ class Body:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Body) and self._structure == other._structure)
+        if not isinstance(other, Body):
+            return False
+        if self is other or self._structure is other._structure:
+            return True
+        if self._hash != other._hash or self._structure != other._structure:
+            return False
+        other._structure = self._structure  # so that comparing them again is immediate
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
         # With the nodes first, pickle meets each one after its inputs and never recurses deeply.

@@ -16,37 +16,14 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
-from ofg import compat, compilation
+from ofg import compilation
 from ofg.body import Body
 from ofg.graphs import is_zeros, placeholder
 from ofg.op_from_graph import OpFromGraph
 
-_AFTER_STABILIZE = 1.53
-
 
 def is_kept_call(node: Apply) -> bool:
     return isinstance(node.op, OpFromGraph) and node.op.inline is False and not node.op.is_opaque
-
-
-def _memo(fgraph: FunctionGraph) -> dict[Any, Any]:
-    state = compilation.current(fgraph)
-    assert state is not None
-    return state.memo
-
-
-def stabilized(body: Body, fgraph: FunctionGraph) -> Body:
-    """The body after the mode's stabilizing rewrites, which need to see all of its formula at once."""
-    memo, mode = _memo(fgraph), compat.get_active_mode(fgraph)
-    if (stabilized, body) not in memo:
-        if stabilized not in memo:
-            memo[stabilized] = compat.rewriter_until(mode, _AFTER_STABILIZE)
-        inputs = [placeholder(variable) for variable in body.inputs]
-        inner = FunctionGraph(inputs, body.bind(inputs), clone=False)
-        compat.set_active_mode(inner, mode)
-        memo[stabilized].rewrite(inner)
-        result = Body(inner.inputs, inner.outputs)
-        memo[stabilized, body] = memo[stabilized, result] = result
-    return memo[stabilized, body]
 
 
 def _is_float_tensor(variable: Variable) -> bool:
@@ -58,11 +35,12 @@ def _unmasked(variable: Any) -> tuple[Variable, Variable] | None:
     conditions, dtype = [], getattr(variable, "dtype", None)
     while _is_float_tensor(variable) and variable.owner_op == pt.switch:
         condition, if_true, if_false = variable.owner.inputs
-        condition = condition if condition.dtype == "bool" else pt.neq(condition, 0)
         kept, dropped = (if_true, if_false) if is_zeros(if_false) else (if_false, if_true)
         if not is_zeros(dropped) or not all(dropped.broadcastable):
             break
-        conditions.append(condition if kept is if_true else ~condition)
+        # Not `~condition`: PyTensor's Python code for a fused graph turns ~True into -2.
+        is_keep = kept is if_true and condition.dtype == "bool"
+        conditions.append(condition if is_keep else (pt.neq if kept is if_true else pt.eq)(condition, 0))
         variable = kept
     return (reduce(and_, conditions), variable.astype(dtype)) if conditions else None
 
@@ -88,12 +66,12 @@ def _assemble(how: str, parts: Sequence[Variable], like: Any) -> Variable:
 
 @node_rewriter([OpFromGraph])
 def move_masks(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    if not is_kept_call(node) or compilation.current(fgraph) is None:
+    if not is_kept_call(node) or (state := compilation.current(fgraph)) is None:
         return None
     body, passed = node.op.body_for(node.inputs), [_parts(argument) for argument in node.inputs]
     key = (move_masks, body, *((how, *(part.type for part in parts)) for how, parts in passed))
-    if key not in (memo := _memo(fgraph)):
-        memo[key] = _with_masks_outside(body, passed, fgraph)
+    if key not in (memo := state.memo):
+        memo[key] = _with_masks_outside(body, passed, state)
     if memo[key] is None:
         return None
     op, masked_outputs = memo[key]
@@ -102,7 +80,7 @@ def move_masks(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 
 
 def _with_masks_outside(
-    body: Body, passed: Sequence[tuple[str, Sequence[Variable]]], fgraph: FunctionGraph
+    body: Body, passed: Sequence[tuple[str, Sequence[Variable]]], state: compilation.Compilation
 ) -> tuple[OpFromGraph, list[bool]] | None:
     """An op that takes and returns masks apart from their values, or None if there are no masks."""
     absorbs = any(how != "whole" for how, _ in passed)
@@ -111,7 +89,7 @@ def _with_masks_outside(
         ways = [how for how, _ in passed]
         arguments = list(map(_assemble, ways, groups, body.inputs))
         body = Body([part for group in groups for part in group], body.bind(arguments))
-    body = stabilized(body, fgraph)
+    body = state.stabilized(body)
     pairs = [_unmasked(output) for output in body.outputs]
     if not absorbs and not any(pairs):
         return None

@@ -1,15 +1,24 @@
 """The PyTensor internals that ofg relies on and that move between minor releases."""
 
+import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from pytensor.compile.builders import FinalizedOpFromGraph
 from pytensor.compile.mode import Mode
+from pytensor.compile.rewriting import rewrite_ofg_inner_graph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FrozenFunctionGraph, FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node as vectorize_node
-from pytensor.graph.rewriting.basic import GraphRewriter, MergeOptimizer, dfs_rewriter, get_active_mode
+from pytensor.graph.rewriting.basic import (
+    GraphRewriter,
+    MergeOptimizer,
+    SequentialGraphRewriter,
+    dfs_rewriter,
+    get_active_mode,
+)
 from pytensor.tensor.rewriting.ofg import inline_symbolic_for_fusion
 
 __all__ = ["FinalizedOpFromGraph", "get_active_mode", "vectorize_node"]
@@ -34,11 +43,19 @@ def set_active_mode(fgraph: Any, mode: Mode) -> None:
     fgraph._compile_mode = mode
 
 
-def rewriter_until(mode: Any, position: float) -> GraphRewriter:
-    """The mode's rewrites that come before a position in the database."""
-    query = mode._optimizer.including()
-    query.position_cutoff = min(position, query.position_cutoff)
-    return mode.optdb.query(query)
+def split_rewriter(mode: Any, position: float) -> tuple[GraphRewriter, GraphRewriter]:
+    """The mode's rewrites before a position in the database, and the rest. Both can reason about shapes."""
+    rewriters, positions = mode.optdb.query(mode._optimizer), mode.optdb.__position__
+    early = [r for r in rewriters if positions.get(r.name, math.inf) < position]
+    late = [r for r in rewriters if positions.get(r.name, math.inf) >= position or r.name == "ShapeOpt"]
+    callback = rewriters.failure_callback
+    return tuple(SequentialGraphRewriter(part, failure_callback=callback) for part in (early, late))  # type: ignore[return-value]
+
+
+def finish_inner_graph(inner: FunctionGraph, mode: Mode, rewriter: GraphRewriter) -> None:
+    """Rewrite a call's body for the mode's linker, so that it neither writes to nor aliases its inputs."""
+    set_active_mode(inner, mode)
+    rewrite_ofg_inner_graph(mode.linker, None, None, inner, mode=SimpleNamespace(optimizer=rewriter))
 
 
 def open_fusible_stock_ops(fgraph: FunctionGraph) -> None:

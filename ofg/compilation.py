@@ -1,17 +1,45 @@
 """What ofg's passes share while one function is compiled."""
 
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from pytensor.compile.mode import Mode
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter
 
 from ofg import compat
+from ofg.body import Body
+from ofg.graphs import placeholder
+
+_AFTER_STABILIZE = 1.53
 
 
-@dataclass
 class Compilation:
-    # Results that a pass wants once per function, such as a rewritten body, by a key of its own.
-    memo: dict[Any, Any] = field(default_factory=dict)
+    def __init__(self, mode: Mode) -> None:
+        # Inner graphs inherit the mode. Modes are shared between functions, so we ride on a copy.
+        self.mode = object.__new__(type(mode))
+        self.mode.__dict__.update(mode.__dict__, ofg_compilation=self)
+        self.memo: dict[Any, Any] = {}  # for what a pass works out once for the whole function
+        self._stabilized: dict[Body, Body] = {}
+
+    @cached_property
+    def _rewriters(self) -> tuple[GraphRewriter, GraphRewriter]:
+        return compat.split_rewriter(self.mode, _AFTER_STABILIZE)
+
+    def stabilized(self, body: Body) -> Body:
+        """The body after the mode's stabilizing rewrites, which need to see all of its formula at once."""
+        if body not in self._stabilized:
+            inputs = [placeholder(variable) for variable in body.inputs]
+            inner = FunctionGraph(inputs, body.bind(inputs), clone=False)
+            compat.set_active_mode(inner, self.mode)
+            self._rewriters[0].rewrite(inner)
+            result = Body(inner.inputs, inner.outputs)
+            self._stabilized[body] = self._stabilized[result] = result
+        return self._stabilized[body]
+
+    def finish(self, inner: FunctionGraph) -> None:
+        """Apply the mode's remaining rewrites to a graph made from stabilized bodies."""
+        compat.finish_inner_graph(inner, self.mode, self._rewriters[1])
 
 
 def current(fgraph: FunctionGraph) -> Compilation | None:
@@ -21,8 +49,4 @@ def current(fgraph: FunctionGraph) -> Compilation | None:
 
 def begin(fgraph: FunctionGraph) -> None:
     if current(fgraph) is None:
-        # Inner graphs inherit the mode. Modes are shared between functions, so the mark goes on a copy.
-        mode = compat.get_active_mode(fgraph)
-        marked = object.__new__(type(mode))
-        marked.__dict__.update(mode.__dict__, ofg_compilation=Compilation())
-        compat.set_active_mode(fgraph, marked)
+        compat.set_active_mode(fgraph, Compilation(compat.get_active_mode(fgraph)).mode)

@@ -34,6 +34,8 @@ class Definition:
     body: Body
     rules: Mapping[Mode, Rule]
     declared: tuple[int, ...] | None = None  # for each output, a mask of the inputs that it may depend on
+    # Whether cotangents are cast to the dtypes of their inputs. Stock's are not, and a plain op mimics it.
+    keeps_dtypes: bool = False
     n_captured: int = 0  # trailing inputs that the rules do not know of
 
 
@@ -44,6 +46,7 @@ class Derivatives:
         self._body, self._rules = definition.body, definition.rules
         self._declared, self._title = definition.declared, title
         self._n_ruled = len(self._body.inputs) - definition.n_captured
+        self.keeps_dtypes = definition.keeps_dtypes or bool(definition.rules)
         self._transposing: set[Mode] = set()
         self.inputs = self._body.inputs
         self.outputs = [placeholder(output) for output in self._body.outputs]
@@ -81,7 +84,7 @@ class Derivatives:
                 if is_disconnected(term):
                     # Linked through a step such as a comparison, whose derivative is zero.
                     term = zero_term(primal) if dtype_of(primal) else term
-                terms[target] = cast_term(term, primal) if mode is Mode.FORWARD else term
+                terms[target] = cast_term(term, primal) if mode is Mode.FORWARD or self.keeps_dtypes else term
         return seeds, terms
 
     def _terms(self, mode: Mode, seeds: list[Variable], wanted: int) -> Terms:

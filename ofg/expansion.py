@@ -1,6 +1,6 @@
 """Write composite ops out as their bodies, computing nothing twice."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
@@ -19,9 +19,11 @@ class Expander:
     def __init__(self, should_open: Callable[[HasBody], bool]) -> None:
         self._should_open = should_open
         self._applied: dict[Hashable, Sequence[Variable]] = {}
+        # The graph's own nodes are lent to bodies, but whether they merge with each other is up to the mode.
+        self._outer: dict[Hashable, Sequence[Variable]] = {}
 
-    def expand(self, outputs: Sequence[Variable], stop: Iterable[Variable] = ()) -> list[Variable]:
-        return replay(toposort(outputs, stop), outputs, {}, self._visit)
+    def expand(self, outputs: Sequence[Variable]) -> list[Variable]:
+        return replay(toposort(outputs), outputs, {}, self._visit)
 
     def _opens(self, node: Apply) -> bool:
         return isinstance(node.op, HasBody) and self._should_open(node.op)
@@ -29,13 +31,18 @@ class Expander:
     def _visit(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if self._opens(node):
             return self._apply(node, inputs)
+        key = (node.op, *inputs)
+        if key in self._applied:
+            return self._applied[key]
         results = self.keep(node, inputs)
         if not node.op.destroy_map:
-            self._applied.setdefault((node.op, *inputs), results)
+            self._outer.setdefault(key, results)
         return results
 
     def _apply(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         key = (node.op, *inputs)
+        if key in self._outer:
+            return self._outer[key]
         if key not in self._applied:
             self._applied[key] = self._open(node, inputs) if self._opens(node) else self.keep(node, inputs, True)
         return self._applied[key]
@@ -49,6 +56,6 @@ class Expander:
         return copy_node(node, inputs) if in_body else copy_if_changed(node, inputs)
 
 
-def open_plain_ops(outputs: Sequence[Variable], stop: Iterable[Variable] = ()) -> list[Variable]:
+def open_plain_ops(outputs: Sequence[Variable]) -> list[Variable]:
     """Open every op that has no rules of its own, which leaves all derivatives as they were."""
-    return Expander(lambda op: op.is_plain).expand(outputs, stop)
+    return Expander(lambda op: op.is_plain).expand(outputs)

@@ -32,6 +32,10 @@ def core_op(node: Apply) -> Any:
     return node.op.core_op if isinstance(node.op, Blockwise) else node.op
 
 
+def is_stock(op: Any) -> bool:
+    return type(op).__module__.startswith("pytensor.")
+
+
 def placeholder(variable: Variable) -> Variable:
     """A new root of the same type. Unlike `variable.type()`, this records no stack trace."""
     return variable.type.variable_type(variable.type, None)
@@ -132,6 +136,8 @@ def substitute(
 def replace_outputs(fgraph: FunctionGraph, outputs: Sequence[Variable], reason: str) -> None:
     """Swap in a rebuilt graph. Replacing node by node is quadratic, as each replacement walks it all."""
     for position, output in enumerate(outputs):
+        if output is fgraph.outputs[position]:
+            continue
         output = fgraph.outputs[position].type.filter_variable(output)
         fgraph.change_node_input(*fgraph.get_output_client(position), output, reason=reason)
 

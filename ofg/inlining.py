@@ -1,16 +1,19 @@
 """The compiler pass that opens ofg ops, and marks the function as one for ofg's later passes."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.traversal import toposort
 
 from ofg import compat, compilation
 from ofg.expansion import Expander
-from ofg.graphs import rebuild_node, replace_outputs
+from ofg.graphs import copy_if_changed, rebuild_node, replace_outputs, replay
+from ofg.inline_policy import repeated_ops, safe_to_keep
 from ofg.op_from_graph import OpFromGraph
 
 
@@ -39,7 +42,23 @@ class _Inliner(Expander):
 
 
 def _open_ops(fgraph: FunctionGraph) -> None:
-    replace_outputs(fgraph, _Inliner(_should_inline).expand(fgraph.outputs, fgraph.inputs), reason="ofg_inline")
+    outputs, repeated = fgraph.outputs, repeated_ops(fgraph.apply_nodes)
+    if repeated:
+        outputs = _Inliner(lambda op: _should_inline(op) and op not in repeated).expand(outputs)
+        outputs = _keep_safe_calls(outputs, repeated)
+    replace_outputs(fgraph, _Inliner(_should_inline).expand(outputs), reason="ofg_inline")
+
+
+def _keep_safe_calls(outputs: list[Variable], repeated: set[OpFromGraph]) -> list[Variable]:
+    nodes = list(toposort(outputs))
+    safe, twins = safe_to_keep(nodes, repeated), {op: copy(op) for op in repeated}
+    for twin in twins.values():
+        twin.inline = False
+
+    def remake(node: Apply, inputs: list[Variable]) -> list[Variable]:
+        return rebuild_node(node, inputs, twins[node.op]) if node in safe else copy_if_changed(node, inputs)
+
+    return replay(nodes, outputs, {}, remake)
 
 
 class InlineOps(GraphRewriter):

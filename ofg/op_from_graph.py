@@ -17,7 +17,7 @@ from ofg import compat
 from ofg.batching import batch_definition, is_elementwise, vectorize
 from ofg.body import Body, HasBody
 from ofg.derivatives import Definition, Derivatives
-from ofg.graphs import captured_variables, cast_term, dtype_of, is_zeros, rebuild_node
+from ofg.graphs import captured_variables, cast_term, dtype_of, is_zeros, placeholder, rebuild_node
 from ofg.links import Links, Table, disconnected, is_live, keep_terms, mask_of
 from ofg.pickling import HoldsFunctions
 from ofg.retyping import adapt_argument, retype
@@ -84,7 +84,8 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             fgraph=body.freeze(),
             **stock_arguments,
         )
-        if not self.destroy_map and (writers := [node.op for node in body.nodes if node.op.destroy_map]):
+        self.inline, self.is_rigid = inline, self.is_rigid or bool(self.destroy_map)
+        if not self.is_rigid and (writers := [node.op for node in body.nodes if node.op.destroy_map]):
             raise TypeError(
                 f"The body holds the in-place op {writers[0]}, which could overwrite a caller's array. "
                 "Use its ordinary form: the compiler works in place wherever that is safe."
@@ -94,7 +95,6 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             if source is not None:
                 rules[mode] = Rule(mode, source)
                 rules[mode].check_entries(len(mode.sides(inputs, outputs)[1]))
-        self.inline, self.is_rigid = inline, self.is_rigid or bool(self.destroy_map)
         self.input_names = [variable.name for variable in inputs]
         self._define(Definition(body, rules, _declared_masks(connection_pattern, len(inputs), len(outputs))))
 
@@ -165,7 +165,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             outputs = specialized.body.bind(arguments, rebuild_node)
         # Known lengths only sharpen the types, so the node keeps the op that the caller holds.
         same_meaning = list(map(_meaning, specialized.input_types)) == list(map(_meaning, self.input_types))
-        return Apply(self if same_meaning else specialized, arguments, [output.type() for output in outputs])
+        return Apply(self if same_meaning else specialized, arguments, list(map(placeholder, outputs)))
 
     def body_for(self, arguments: Sequence[Variable]) -> Body:
         return self._specialized_for(arguments).body
@@ -305,6 +305,7 @@ class _DerivativeCall:
             pullback=[*entries, *(None for _ in self.captured)] if tied else None,
             name=f"{parent}_{mode}",
         )
+        self.op._define(replace(self.op.definition, keeps_dtypes=derivatives.keeps_dtypes))
 
     def __call__(self, arguments: Sequence[Variable]) -> dict[int, Variable]:
         if not self.targets:

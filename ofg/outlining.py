@@ -12,16 +12,18 @@ from typing import Any
 from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.graph.traversal import toposort
 from pytensor.graph.type import Type
 
-from ofg import compilation
-from ofg.boundaries import is_kept_call, stabilized
+from ofg import compat, compilation
+from ofg.boundaries import is_kept_call
 from ofg.graphs import copy_if_changed, copy_node, replace_outputs
 from ofg.op_from_graph import OpFromGraph
 
 
-class Call(OpFromGraph):
+class Call(OpFromGraph, compat.FinalizedOpFromGraph):
     """A call that stays in the compiled function, cut to what that function needs of it."""
 
     is_rigid = True
@@ -63,19 +65,23 @@ type _Program = list[tuple[Any, Sequence[_Value], Sequence[_Value]]]
 
 
 class _Outliner:
-    def __init__(self, fgraph: FunctionGraph) -> None:
-        self.fgraph, self.root = fgraph, _Frame()
+    def __init__(self, fgraph: FunctionGraph, state: compilation.Compilation) -> None:
+        self.fgraph, self.state, self.root = fgraph, state, _Frame()
+        self.op_numbers: dict[Op, int] = {}
+        self.node_numbers: dict[Apply, int] = {}
         self.numbered: dict[Hashable, Sequence[_Value]] = {}
         self.constants: dict[Hashable, _Value] = {}
         self.ops: dict[Hashable, Call] = {}
 
     def rebuilt_outputs(self) -> list[Variable]:
-        nodes = self.fgraph.toposort()
+        # Earlier outputs first: a value is usually listed before its gradient, and should own what they share.
+        nodes = toposort(reversed(self.fgraph.outputs))
         values = {variable: _Value(variable.type) for variable in self.fgraph.variables if variable.owner is None}
         variables = {value: variable for variable, value in values.items()}
         for node in nodes:
             inputs = [values[variable] for variable in node.inputs]
-            results = self._take(node, inputs, self.root) if is_kept_call(node) else self._add(node, inputs, self.root)
+            shares = is_kept_call(node) or not (node.op.view_map or node.op.destroy_map)
+            results = (self._take if shares else self._add)(node, inputs, self.root)
             values.update(zip(node.outputs, results, strict=True))
         wanted = [values[output] for output in self.fgraph.outputs]
         self._route(wanted)
@@ -83,8 +89,16 @@ class _Outliner:
 
     # Numbering
 
+    def _number(self, what: Apply | Call) -> Hashable:
+        """Stands for a node's op, which is slow to hash and compare."""
+        if isinstance(what, Call):
+            return what
+        if what not in self.node_numbers:
+            self.node_numbers[what] = self.op_numbers.setdefault(what.op, len(self.op_numbers))
+        return self.node_numbers[what]
+
     def _take(self, node: Apply, inputs: Sequence[_Value], frame: _Frame) -> Sequence[_Value]:
-        key = (node.op, *inputs)
+        key = (self._number(node), *inputs)
         if key not in self.numbered:
             if is_kept_call(node):
                 self.numbered[key] = self._open(node, inputs, frame)
@@ -97,14 +111,14 @@ class _Outliner:
         step.outputs = [_Value(output.type, step) for output in node.outputs]
         if home is not None:
             home.items.append(step)
-        self.numbered.setdefault((node.op, *inputs), step.outputs)
+        self.numbered.setdefault((self._number(node), *inputs), step.outputs)
         return step.outputs
 
     def _open(self, node: Apply, inputs: Sequence[_Value], caller: _Frame) -> list[_Value]:
         frame = _Frame()
         frame.path = (*caller.path, frame)
         caller.items.append(frame)
-        body = stabilized(node.op.body_for(node.inputs), self.fgraph)
+        body = self.state.stabilized(node.op.body_for(node.inputs))
         values: dict[Variable, _Value] = dict(zip(body.inputs, inputs, strict=True))
         for constant, key in body.constants.items():
             values[constant] = self.constants.setdefault(key, _Value(constant.type, constant=constant))
@@ -167,12 +181,15 @@ class _Outliner:
         labels = {value: position for position, value in enumerate([*inputs, *made])}
         signature = (
             tuple(value.type for value in inputs),
-            tuple((getattr(what, "op", what), *(labels.get(v, v) for v in operands)) for what, operands, _ in program),
+            tuple((self._number(what), *(labels.get(v, v) for v in operands)) for what, operands, _ in program),
             tuple(labels[value] for value in outputs),
         )
         if signature not in self.ops:
             variables = {value: value.type() for value in inputs}
-            self.ops[signature] = Call(list(variables.values()), self._write(program, variables, outputs, frame))
+            roots = list(variables.values())
+            inner = FunctionGraph(roots, self._write(program, variables, outputs, frame), clone=False)
+            self.state.finish(inner)
+            self.ops[signature] = Call(inner.inputs, inner.outputs, inline=False, fgraph=inner)
         return self.ops[signature], inputs, outputs
 
     def _write(
@@ -200,8 +217,8 @@ class _Outliner:
 
 class OutlineCalls(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
-        if compilation.current(fgraph) is not None and any(map(is_kept_call, fgraph.apply_nodes)):
-            replace_outputs(fgraph, _Outliner(fgraph).rebuilt_outputs(), reason="ofg_outline")
+        if (state := compilation.current(fgraph)) and any(map(is_kept_call, fgraph.apply_nodes)):
+            replace_outputs(fgraph, _Outliner(fgraph, state).rebuilt_outputs(), reason="ofg_outline")
 
 
 # Late enough that no output is still in use only for its shape.

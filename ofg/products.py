@@ -32,7 +32,8 @@ def vjp(
     tuple. A cotangent may be None, for none. The two options are those of `pytensor.grad`.
     """
     seeds = _seeds(outputs, cotangents, "output", "cotangent")
-    terms = backpropagate(seeds, _variables(wrt, "wrt"))
+    targets = _variables(wrt, "wrt")
+    terms = list(map(cast_term, backpropagate(seeds, targets), targets))
     return _deliver(terms, wrt, return_disconnected, null_gradients)
 
 

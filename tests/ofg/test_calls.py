@@ -3,6 +3,7 @@
 import collections
 import gc
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytensor
@@ -17,7 +18,7 @@ from pytensor.tensor.blockwise import Blockwise
 import ofg
 from ofg import OpFromGraph
 from tests.ofg.routes import each_inline
-from tests.support import PLAIN, T, X, Y, compile_graph, evaluate, ops_of
+from tests.support import PLAIN, T, X, Y, c_compiler, compile_graph, evaluate, ops_of
 
 x, y = pt.dvectors("xy")
 
@@ -105,12 +106,13 @@ def test_a_bad_graph_is_refused(inputs, outputs, error, message):
 
 
 @each_inline
-@pytest.mark.parametrize("mode", [PLAIN, "FAST_COMPILE", "CVM", "NUMBA", "JAX", "DebugMode"], ids=str)
+@pytest.mark.parametrize("mode", [pytest.param(PLAIN, id="py"), "FAST_COMPILE", "CVM", "NUMBA", "JAX", "DebugMode"])
 def test_every_linker_gives_the_derivatives_and_no_alias(mode, inline):
     inner = OpFromGraph([x], [pt.tanh(x)], inline=inline)
     out, same, again = OpFromGraph([x, y], [inner(x * y) * x, x, x], inline=inline)(x, y)
     mine = X.copy()
-    got = evaluate([out, grad(out.sum(), y), ofg.jvp(out, y, T), same, again], {x: mine, y: Y}, mode)
+    with c_compiler() if mode == "CVM" else nullcontext():
+        got = evaluate([out, grad(out.sum(), y), ofg.jvp(out, y, T), same, again], {x: mine, y: Y}, mode)
     slope = X * X / np.cosh(X * Y) ** 2
     assert_allclose(got, [np.tanh(X * Y) * X, slope, slope * T, X, X])
     assert_array_equal(mine, X)

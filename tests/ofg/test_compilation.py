@@ -12,6 +12,7 @@ from pytensor.graph.basic import equal_computations
 
 import ofg
 from ofg import OpFromGraph
+from ofg.inline_policy import MANY_CALLS
 from tests.ofg.routes import FORWARD, each_inline
 from tests.support import PLAIN, REWRITTEN, Counted, T, X, Y, compile_graph, evaluate, loops_of, ops_of
 
@@ -87,6 +88,39 @@ def test_a_chain_of_kept_calls_shares_a_few_ops():
     assert len(set(calls)) <= 4
 
 
+@pytest.mark.parametrize(("n_calls", "kept"), [(MANY_CALLS - 1, False), (MANY_CALLS, True)])
+def test_by_default_an_op_that_is_called_many_times_is_kept(n_calls, kept):
+    sinh = Counted()
+    step, out, inline = ofg.op(lambda v: pt.sin(sinh(v))), x, x
+    for _ in range(n_calls):
+        out, inline = step(out), pt.sin(sinh(inline))
+    compiled = compile_graph([x], [out, grad(pt.log(out).sum(), x)], PLAIN)
+    got = compiled(X)
+    assert bool(calls_of(compiled)) == kept
+    assert sinh.calls == n_calls
+    assert_allclose(got, evaluate([inline, grad(pt.log(inline).sum(), x)], {x: X}, PLAIN))
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"),
+    [
+        (pt.special.softmax, pt.log),
+        (pt.exp, lambda v: pt.log(1 + v)),
+        (lambda v: 1 - pt.sigmoid(v), lambda v: ofg.op(lambda u: pt.log(u))(v)),
+    ],
+)
+def test_by_default_a_call_that_a_rewrite_must_cross_is_inlined_however_many_there_are(inside, outside):
+    def derivatives(function):
+        costs = [outside(function(x + shift))[0] for shift in range(MANY_CALLS)]
+        return evaluate(
+            [*costs, *(grad(cost, x) for cost in costs)], {x: [900.0, 1800.0]}, REWRITTEN.excluding("fusion")
+        )
+
+    for got, expected in zip(derivatives(ofg.op(lambda v: inside(v))), derivatives(inside), strict=True):
+        assert np.isfinite(got).all()
+        assert_allclose(got, expected)
+
+
 def test_a_kept_call_gets_loops():
     out = OpFromGraph([x], [pt.exp(x).sum()], inline=False)(x)
     (call,) = calls_of(compile_graph([x], out, "NUMBA"))
@@ -148,10 +182,7 @@ def test_deep_nesting_and_long_chains_do_not_overflow_the_stack(inline):
     for _ in range(50):
         value, slope = np.sin(value), slope * np.cos(value)
     out = nested(lambda v: v, [inline] * 50)(x)
-    with pytensor.config.change_flags(cxx=""):
-        assert_allclose(
-            evaluate([out, grad(out.sum(), x), ofg.jvp(out, x, T)], {x: X}, PLAIN), [value, slope, slope * T]
-        )
+    assert_allclose(evaluate([out, grad(out.sum(), x), ofg.jvp(out, x, T)], {x: X}, PLAIN), [value, slope, slope * T])
 
     step, out = OpFromGraph([x], [1.001 * x], inline=inline), x
     for _ in range(2000):

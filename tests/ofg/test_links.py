@@ -42,8 +42,7 @@ def kind(term):
 @settings(max_examples=60, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_nested_programs_agree_with_dual_numbers(seed):
-    with pytensor.config.change_flags(cxx=""):
-        random_graphs.check(seed)
+    random_graphs.check(seed)
 
 
 @each_route
