@@ -12,6 +12,8 @@ atexit.register(shutil.rmtree, _cache, ignore_errors=True)
 os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache},on_opt_error=raise,on_shape_error=raise,cxx="
 os.environ["JAX_PLATFORMS"] = "cpu"
 
+pytest_plugins = ["ofg.testing.fixtures"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
