@@ -18,12 +18,15 @@ def seconds(action):
     return result, time.perf_counter() - start
 
 
-def race(calls, rtol=1e-9, atol=0.0, rounds=15):
-    """The best time of each call. Rounds interleave the calls, so that drift in the machine hits all alike."""
+def race(calls, unchecked=None, rounds=15):
+    """The best time of each call, and of any `unchecked` yardsticks, interleaved so that drift hits all alike."""
     expected, *others = (call() for call in calls.values())
     for results in others:
         for got, wanted in zip(results, expected, strict=True):
-            assert_allclose(np.asarray(got), wanted, rtol=rtol, atol=atol)
+            assert_allclose(np.asarray(got), wanted, rtol=1e-9)
+    calls = calls | (unchecked or {})
+    for call in calls.values():
+        call()
     counts = {name: max(1, int(0.02 / seconds(call)[1])) for name, call in calls.items()}
     times = [{name: timeit.timeit(calls[name], number=n) / n for name, n in counts.items()} for _ in range(rounds)]
     return {name: min(trial[name] for trial in times) for name in calls}

@@ -5,29 +5,29 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import broadcast_shape_iter
 from pytensor.tensor.type import DenseTensorType
 
 from ofg import compat
-from ofg.body import Body, HasBody
+from ofg.body import Body
 from ofg.derivatives import Definition
 from ofg.graphs import copy_if_changed, copy_node, placeholder, replay, term_placeholder
 from ofg.links import is_live
 from ofg.rules import Mode, Rule
 
 
-def is_elementwise(body: Body) -> bool:
-    """Whether the body means the same at every rank."""
-    return all(
-        isinstance(op, Elemwise | ViewOp)
-        or (isinstance(op, DimShuffle) and op.is_left_expand_dims)
-        or (isinstance(op, HasBody) and is_elementwise(op.body))
-        for op in {node.op for node in body.nodes}
-    )
+def is_elementwise_op(op: Op) -> bool:
+    """Whether the op means the same at every rank."""
+    if isinstance(op, StockOpFromGraph):
+        return all(map(is_elementwise_op, {node.op for node in op.fgraph.apply_nodes}))
+    return isinstance(op, Elemwise | ViewOp | CheckAndRaise) or (isinstance(op, DimShuffle) and op.is_left_expand_dims)
 
 
 def batch_definition(op: Any, arguments: Sequence[Variable]) -> Definition:

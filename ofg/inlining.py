@@ -15,6 +15,7 @@ from ofg.expansion import Expander
 from ofg.graphs import copy_if_changed, rebuild_node, replace_outputs, replay
 from ofg.inline_policy import repeated_ops, safe_to_keep
 from ofg.op_from_graph import OpFromGraph
+from ofg.switch import is_enabled
 
 
 def _holds_ofg_op(fgraph: AbstractFunctionGraph) -> bool:
@@ -66,6 +67,8 @@ class InlineOps(GraphRewriter):
         if _holds_ofg_op(fgraph):
             compilation.begin(fgraph)
             _open_ops(fgraph)
+        elif is_enabled():
+            compilation.begin(fgraph)
 
 
 # Only compiling includes `minimum_compile`. PyMC rewrites graphs before it takes their gradient, and

@@ -14,7 +14,7 @@ from pytensor.graph.type import Type
 from pytensor.tensor.type import DenseTensorType, discrete_dtypes
 
 from ofg import compat
-from ofg.batching import batch_definition, is_elementwise, vectorize
+from ofg.batching import batch_definition, is_elementwise_op, vectorize
 from ofg.body import Body, HasBody
 from ofg.derivatives import Definition, Derivatives
 from ofg.graphs import captured_variables, cast_term, dtype_of, is_zeros, placeholder, rebuild_node
@@ -184,7 +184,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         if not all(isinstance(getattr(variable, "type", None), DenseTensorType) for variable in inputs):
             return False
         extra = [new.ndim - getattr(old, "ndim", 0) for new, old in zip(inputs, self.input_types, strict=True)]
-        return any(extra) and min(extra) >= 0 and is_elementwise(self.body)
+        return any(extra) and min(extra) >= 0 and is_elementwise_op(self)
 
     def _specialized_for(self, arguments: Sequence[Variable]) -> Self:
         types = [argument.type for argument in arguments]

@@ -3,13 +3,13 @@ import os
 import shutil
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Before PyTensor is imported: start from an empty compile cache, and let no rewrite fail quietly.
-# Even the Python linker compiles C for inner graphs if it may, so only the tests of C turn that on.
 _cache = tempfile.mkdtemp(prefix="ofg-tests-")
 atexit.register(shutil.rmtree, _cache, ignore_errors=True)
-os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache},on_opt_error=raise,on_shape_error=raise,cxx="
+os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache},on_opt_error=raise,on_shape_error=raise"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 pytest_plugins = ["ofg.testing.fixtures"]
@@ -18,3 +18,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def c_only_where_it_is_tested(request):
+    """Even the Python linker compiles C for inner graphs if it may, which takes most of a test's time."""
+    import pytensor
+
+    parameters = request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
+    wanted = any(isinstance(value, str) and value in ("c", "CVM") for value in parameters)
+    with pytensor.config.change_flags(cxx=pytensor.config.cxx if wanted else ""):
+        yield

@@ -1,7 +1,6 @@
 """Evaluators and small ops that many tests share."""
 
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytensor
-import pytest
 from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -17,12 +15,6 @@ from pytensor.graph.op import Op
 ROOT = Path(__file__).parents[1]
 PLAIN, REWRITTEN = Mode("py", None), Mode("py", "fast_run")
 X, Y, T = np.array([0.4, 0.8, 1.5]), np.array([0.6, 1.1, 2.5]), np.array([1.0, -3.0, 0.25])
-
-
-def c_compiler():
-    if (path := shutil.which("g++") or shutil.which("clang++")) is None:
-        pytest.skip("no C++ compiler")
-    return pytensor.config.change_flags(cxx=path)
 
 
 def compile_graph(inputs, outputs, mode=REWRITTEN):

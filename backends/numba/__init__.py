@@ -1,8 +1,10 @@
 """The Numba backend: compiles elementwise work, and sums over it, into SIMD loops.
 
 `partition` picks regions of a graph, `plan` describes each as a loop, and `emit` writes that loop in LLVM.
-Importing this package only registers the pass; Numba is loaded when a function first needs it.
+Importing this package only registers it; Numba is loaded when a function first needs it.
 """
+
+from pkgutil import resolve_name
 
 from pytensor.compile.mode import optdb
 from pytensor.graph.fg import FunctionGraph
@@ -11,15 +13,22 @@ from pytensor.link.numba.linker import NumbaLinker
 
 from ofg import compilation
 from ofg.compat import get_active_mode
+from ofg.import_hook import import_after
 
 
-class FuseLoops(GraphRewriter):
+class _Pass(GraphRewriter):
+    def __init__(self, function_name: str) -> None:
+        self._function_name = function_name
+
     def apply(self, fgraph: FunctionGraph) -> None:
         if compilation.current(fgraph) and isinstance(get_active_mode(fgraph).linker, NumbaLinker):
-            from ofg.backends.numba.region import fuse_regions
-
-            fuse_regions(fgraph)
+            resolve_name(f"{__name__}.{self._function_name}")(fgraph)
 
 
 # After the branches of a lazy `ifelse` are set apart, and just before stock fusion takes what is left.
-optdb.register("ofg_loops", FuseLoops(), "fast_run", "fusion", position=48.95)
+optdb.register("ofg_loops", _Pass("region:fuse_regions"), "fast_run", "fusion", position=48.95)
+# Once it is settled which writes are in place.
+optdb.register(
+    "ofg_computed_writes", _Pass("computed_writes:fuse_writes"), "fast_run", "fusion", "inplace", position=99
+)
+import_after("pytensor.link.numba.dispatch", f"{__name__}.view_writes")

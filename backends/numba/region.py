@@ -1,19 +1,16 @@
 """The op that stands for one loop: how it enters a graph, and how Numba compiles and caches it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
 
 import numba
-import pytensor.scalar as ps
 from numba.core import cgutils
-from pytensor import config
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.link.numba.dispatch.basic import (
-    numba_funcify_and_cache_key,
     numba_njit,
     register_funcify_and_cache_key,
 )
@@ -21,6 +18,7 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from ofg import compat
 from ofg.backends.numba.emit import LoopEmitter
+from ofg.backends.numba.lane_functions import lane_function
 from ofg.backends.numba.partition import is_uniform, partition, space_of
 from ofg.backends.numba.plan import Compute, LoopPlan, plan_loop
 from ofg.backends.numba.scalar_ops import ELEMENTARY, vector_form
@@ -88,13 +86,6 @@ def _emitter_version() -> str:
     return sha256(repr(sources).encode()).hexdigest()
 
 
-@lru_cache(maxsize=256)
-def _lane_function(op: ps.ScalarOp, dtypes: tuple[str, ...], fastmath: bool) -> tuple[Any, str | None]:
-    """PyTensor's own scalar code for the op, and its cache key. Each one takes Numba a while to compile."""
-    node = op.make_node(*(ps.get_scalar_type(dtype)() for dtype in dtypes))
-    return numba_funcify_and_cache_key(op, node=node)
-
-
 @register_funcify_and_cache_key(Loop)
 def _compile_loop(op: Loop, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
     plan = op.plan
@@ -105,7 +96,7 @@ def _compile_loop(op: Loop, node: Apply, **kwargs: Any) -> tuple[Callable[..., A
             scalar_op, dtypes = step.action.op, [plan.steps[i].dtype for i in step.action.operands]
             key: str | None = type(scalar_op).__name__
             if vector_form(scalar_op, dtypes, step.dtype) is None:
-                lane_functions[position], key = _lane_function(scalar_op, tuple(dtypes), config.numba__fastmath)
+                lane_functions[position], key = lane_function(scalar_op, dtypes)
             identity = key and (key, step.action.operands)
         identities.append(identity and (identity, step.dtype))
 

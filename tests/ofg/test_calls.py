@@ -3,7 +3,6 @@
 import collections
 import gc
 import weakref
-from contextlib import nullcontext
 
 import numpy as np
 import pytensor
@@ -18,7 +17,7 @@ from pytensor.tensor.blockwise import Blockwise
 import ofg
 from ofg import OpFromGraph
 from tests.ofg.routes import each_inline
-from tests.support import PLAIN, T, X, Y, c_compiler, compile_graph, evaluate, ops_of
+from tests.support import PLAIN, T, X, Y, compile_graph, evaluate, ops_of
 
 x, y = pt.dvectors("xy")
 
@@ -111,8 +110,7 @@ def test_every_linker_gives_the_derivatives_and_no_alias(mode, inline):
     inner = OpFromGraph([x], [pt.tanh(x)], inline=inline)
     out, same, again = OpFromGraph([x, y], [inner(x * y) * x, x, x], inline=inline)(x, y)
     mine = X.copy()
-    with c_compiler() if mode == "CVM" else nullcontext():
-        got = evaluate([out, grad(out.sum(), y), ofg.jvp(out, y, T), same, again], {x: mine, y: Y}, mode)
+    got = evaluate([out, grad(out.sum(), y), ofg.jvp(out, y, T), same, again], {x: mine, y: Y}, mode)
     slope = X * X / np.cosh(X * Y) ** 2
     assert_allclose(got, [np.tanh(X * Y) * X, slope, slope * T, X, X])
     assert_array_equal(mine, X)

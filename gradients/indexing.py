@@ -1,0 +1,112 @@
+"""`inc_subtensor` and `set_subtensor`, whose transpose is indexing."""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import SymbolicOp
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
+
+from ofg.respelling import Producer, respells
+from ofg.tracing import op
+
+
+def inc_subtensor(
+    x: Any,
+    y: Any,
+    inplace: bool = False,
+    set_instead_of_inc: bool = False,
+    tolerate_inplace_aliasing: bool = False,
+    ignore_duplicates: bool = False,
+) -> Any:
+    """The array that `x` was indexed from, with `y` added to that part: `inc_subtensor(a[1:], y)`.
+
+    With `ignore_duplicates`, a repeated index adds only its last value, and the others get a zero
+    derivative. The two in-place options are accepted and ignored: the compiler works in place wherever that
+    is safe.
+    """
+    written = pt.inc_subtensor(x, y, set_instead_of_inc=set_instead_of_inc, ignore_duplicates=ignore_duplicates)
+    return _as_our_op(written.owner)
+
+
+def set_subtensor(x: Any, y: Any, inplace: bool = False, tolerate_inplace_aliasing: bool = False) -> Any:
+    """The array that `x` was indexed from, with that part set to `y`: `set_subtensor(a[1:], y)`.
+
+    A value that a repeated index overwrites gets a zero derivative.
+    """
+    return inc_subtensor(x, y, set_instead_of_inc=True)
+
+
+def _as_our_op(node: Apply) -> Any:
+    if isinstance(node.op, DimShuffle):  # as stock spells a write to a transposed selection
+        return node.op(_as_our_op(node.inputs[0].owner))
+    return (_write_last if _may_drop_values(node) else _write)(*node.inputs, stock=node.op)
+
+
+def _may_drop_values(node: Apply) -> bool:
+    stock = node.op
+    if not isinstance(stock, AdvancedIncSubtensor) or not (stock.set_instead_of_inc or stock.ignore_duplicates):
+        return False
+    indices = [node.inputs[2 + entry] for entry in stock.idx_list if isinstance(entry, int)]
+    arrays = [index for index in indices if index.type.ndim]
+    if len(arrays) != 1:
+        return bool(arrays)
+    if isinstance(arrays[0], Constant) and ((data := arrays[0].data) >= 0).all() and data.dtype != bool:
+        return np.unique(data).size < data.size
+    return arrays[0].type.dtype != "bool"
+
+
+@op(inline=True)
+def _write(x: Any, y: Any, *indices: Any, stock: Any) -> Any:
+    """A write in which every value lands. Stock's pullback is right, and its transpose is the forward mode."""
+    return stock(x, y, *indices)
+
+
+class _SealedWrite(SymbolicOp):
+    """Hides a write from PyTensor's algebraic rewrites, which take `x[i].set(y)[i]` to be `y` even if `i` repeats."""
+
+    __props__ = ("stock",)
+    stock: AdvancedIncSubtensor
+
+    def build_inner_graph(self, *inputs: Variable) -> list[Variable]:
+        return self.stock.make_node(*inputs).outputs
+
+
+@node_rewriter([_SealedWrite])
+def unseal_write(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    return node.op.build_inner_graph(*node.inputs)
+
+
+optdb.register("ofg_unseal_writes", dfs_rewriter(unseal_write), "minimum_compile", position=3.4)
+
+
+@op(inline=True)
+def _write_last(x: Any, y: Any, *indices: Any, stock: Any) -> Any:
+    """A write in which only the last value for each element lands."""
+    return _SealedWrite(stock=stock)(x, y, *indices)
+
+
+@_write_last.pullback
+def _write_last_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, stock: Any) -> Any:
+    (x, _, *indices), read = inputs, AdvancedSubtensor(stock.idx_list)
+    overwrite = _SealedWrite(stock=AdvancedIncSubtensor(stock.idx_list, set_instead_of_inc=True))
+    # Number the values and write the numbers, so that the backend itself says which ones land. The ones
+    # are read, not made from a shape, which would become an `arange` that JAX cannot trace.
+    marked = overwrite(pt.zeros_like(x, dtype="int64"), pt.constant(1, dtype="int64"), *indices)
+    ones = read(marked, *indices)
+    numbers = ones.ravel().cumsum().reshape(ones.shape, ndim=ones.ndim)
+    lands = pt.eq(read(overwrite(marked, numbers, *indices), *indices), numbers)
+
+    to_x, _, *to_indices = stock.pullback(inputs, outputs, cotangents)
+    to_y = pt.switch(lands, read(cotangents[0], *indices), 0)
+    return [to_x, to_y.sum(tuple(range(to_y.ndim - inputs[1].ndim))), *to_indices]
+
+
+@respells(AdvancedIncSubtensor)
+def _from_stock(node: Apply, producer: Producer) -> list[Variable] | None:
+    return [_as_our_op(node)] if _may_drop_values(node) and not node.op.inplace else None

@@ -1,0 +1,75 @@
+"""An elementwise choice whose untaken branch adds exactly zero to every derivative.
+
+`switch` gives the untaken branch a zero cotangent, which that branch's own NaN or infinite slope then
+spoils. Here a branch also has a second mask on what it reads, after those slopes and before any sum.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.type import float_dtypes
+
+from ofg.batching import is_elementwise_op
+from ofg.graphs import captured_variables, copy_if_changed, dtype_of, placeholder, replay
+from ofg.op_from_graph import OpFromGraph
+from ofg.reverse import possible_links
+
+
+def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:
+    """`if_true(*args)` where the condition holds, and `if_false(*args)` elsewhere.
+
+    The branches are elementwise functions, and each may return a constant. Pass them whatever they are
+    differentiated in: a part of a branch that uses no argument is computed outside, and not protected.
+    """
+    for name, branch in (("if_true", if_true), ("if_false", if_false)):
+        if not callable(branch):
+            raise TypeError(f"{name} must be a function of the arguments, not {type(branch).__name__}.")
+    given = [arg if type(arg) in (int, float) else pt.as_tensor_variable(arg) for arg in args]
+    stand_ins = [placeholder(arg) if isinstance(arg, Variable) else arg for arg in given]
+    inputs = [arg for arg in stand_ins if isinstance(arg, Variable)]
+    results = [branch(*stand_ins) for branch in (if_true, if_false)]
+
+    condition = pt.as_tensor_variable(condition)
+    choice = placeholder(condition)
+    stopped = disconnected_grad(choice)
+    captured = captured_variables(inputs, [result for result in results if isinstance(result, Variable)])
+    read = [variable for variable in [*inputs, *captured] if dtype_of(variable) in float_dtypes]
+    masked = [_reading_only(result, read, stopped, taken) for result, taken in zip(results, (True, False), strict=True)]
+
+    op = OpFromGraph([choice, *inputs, *captured], [pt.switch(stopped, *masked)], inline=True, name="piecewise")
+    op = op.redefined(replace(op.definition, keeps_dtypes=True))
+    return op(condition, *(arg for arg in given if isinstance(arg, Variable)), *captured)
+
+
+def _reading_only(result: Any, read: Sequence[Variable], choice: Variable, taken: bool) -> Any:
+    """The branch, with the same value, but connected to what it reads only where it is taken."""
+    if not isinstance(result, Variable):
+        return result
+    _require_elementwise(result, read)
+    pairs = {variable: [variable, disconnected_grad(variable)] for variable in read}
+    gates = {variable: pt.switch(choice, *(pair if taken else pair[::-1])) for variable, pair in pairs.items()}
+    return replay(toposort([result], read), [result], gates, _at_any_rank)[0]
+
+
+def _at_any_rank(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
+    """A mask may give a variable the condition's rank, after which it needs fewer new axes."""
+    if isinstance(node.op, DimShuffle) and inputs[0].ndim != node.op.input_ndim:
+        return [pt.atleast_Nd(inputs[0], n=node.outputs[0].type.ndim)]
+    return copy_if_changed(node, inputs)
+
+
+def _require_elementwise(result: Variable, read: Sequence[Variable]) -> None:
+    moving = set(read)
+    for node in toposort([result], read):
+        for output, links in zip(node.outputs, possible_links(node), strict=True):
+            sources = (variable for position, variable in enumerate(node.inputs) if links >> position & 1)
+            if dtype_of(output) in float_dtypes and not moving.isdisjoint(sources):
+                if not is_elementwise_op(node.op):
+                    raise ValueError(f"A branch of piecewise must be elementwise, but applies {node.op}.")
+                moving.add(output)

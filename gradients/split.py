@@ -1,0 +1,89 @@
+"""`split`, whose transpose is a join into one buffer."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import MakeVector, Split
+from pytensor.tensor.type import integer_dtypes
+
+from ofg.links import disconnected, is_live
+from ofg.respelling import Producer, respells
+from ofg.tracing import op
+
+type Known = tuple[int | None, ...]
+
+_require = CheckAndRaise(
+    ValueError, "Split needs one size for each piece, none negative, that sum to the axis's length"
+)
+
+
+def split(x: Any, splits_size: Any, *, n_splits: int | None = None, axis: int = 0) -> Any:
+    """Cut `x` along an axis into pieces of these sizes. As in stock, a single piece is not put in a list.
+
+    `n_splits` is needed only if the length of `splits_size` is not known until run time.
+    """
+    sizes = pt.as_tensor_variable(splits_size)
+    if sizes.ndim != 1 or sizes.dtype not in integer_dtypes:
+        raise TypeError(f"The split sizes must be a vector of integers, not {sizes.type}.")
+    if n_splits is not None and sizes.type.shape[0] not in (None, n_splits):
+        raise ValueError(f"There are {sizes.type.shape[0]} split sizes for {n_splits} pieces.")
+    pieces = pt.split(x, sizes, n_splits=n_splits, axis=axis)
+    node = (pieces[0] if isinstance(pieces, list) else pieces).owner
+    if isinstance(sizes, Constant):
+        length = node.inputs[0].type.shape[node.op.axis]
+        if (sizes.data < 0).any():
+            raise ValueError(f"Split sizes cannot be negative, but are {sizes.data.tolist()}.")
+        if length not in (None, sizes.data.sum()):
+            raise ValueError(f"Split sizes sum to {sizes.data.sum()}, but axis {axis} has length {length}.")
+    ours = _as_our_op(node)
+    return ours if isinstance(pieces, list) else ours[0]
+
+
+@respells(Split)
+def _as_our_op(node: Apply, producer: Producer | None = None) -> list[Variable]:
+    x, sizes = node.inputs
+    # Sizes that are known are static, so that JAX can slice by them and the pieces keep their shapes.
+    known = tuple(piece.type.shape[node.op.axis] for piece in node.outputs)
+    if isinstance(sizes.owner_op, MakeVector) and len(sizes.owner.inputs) == len(known):
+        # Stock's forward driver cannot get past a vector that is made of integers.
+        return _split(x, *sizes.owner.inputs, axis=node.op.axis, known=known)
+    return _split(x, sizes, axis=node.op.axis, known=known)
+
+
+def _lengths(sizes: Sequence[Any], known: Known) -> tuple[list[Any], list[Any]]:
+    """Each piece's length, from one vector or from a scalar for each, and what must hold of the vector."""
+    conditions = []
+    if sizes[0].ndim:
+        conditions, sizes = [pt.eq(sizes[0].shape[0], len(known))], [sizes[0][i] for i in range(len(known))]
+    return [size.astype("int64") if n is None else n for size, n in zip(sizes, known, strict=True)], conditions
+
+
+@op(inline=True)
+def _split(x: Any, *sizes: Any, axis: int, known: Known) -> Any:
+    whole = None in known and sizes[0].ndim
+    return Split(len(known), axis)(x, sizes[0] if whole else _lengths(sizes, known)[0], return_list=True)
+
+
+@_split.pullback
+def _join(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: int, known: Known) -> list[Any]:
+    x, *sizes = inputs
+    lengths, conditions = _lengths(sizes, known)
+    edges, to_sizes = list(accumulate(lengths, initial=0)), [disconnected()] * len(sizes)
+    # The gradient may be all that is computed, so it has to notice wrong sizes itself.
+    conditions += [pt.eq(edges[-1], x.shape[axis]), *(pt.ge(length, 0) for length in lengths)]
+    if all(map(is_live, cotangents)):
+        return [_require(pt.join(axis, *cotangents), *conditions), *to_sizes]
+
+    shape = [_require(x.shape[i], *conditions) if i == axis else x.shape[i] for i in range(x.ndim)]
+    (dtype,) = {cotangent.dtype for cotangent in filter(is_live, cotangents)}
+    # Each element is written once: zeros go only where a piece is unused.
+    total, zero = pt.specify_shape(pt.empty(shape, dtype), x.type.shape), pt.constant(0, dtype=dtype)
+    cuts = [i for i, term in enumerate(cotangents) if not i or is_live(term) or is_live(cotangents[i - 1])]
+    for first, after in pairwise([*cuts, len(cotangents)]):
+        part = total[(slice(None),) * axis + (slice(edges[first], edges[after]),)]
+        total = part.set(cotangents[first] if is_live(cotangents[first]) else zero)
+    return [total, *to_sizes]
