@@ -1,7 +1,10 @@
-"""Time to build, differentiate and compile, as graphs grow.
+"""Time to build and differentiate a graph, plus time to compile and first call it, as graphs grow.
 
-Functions are linked with PyTensor's Python linker, so that no machine-code compiler hides the graph work.
+But for the last row, functions use PyTensor's Python linker, so that no machine-code compiler hides the rest.
 """
+
+import gc
+from functools import partial
 
 import numpy as np
 import pytensor
@@ -10,7 +13,7 @@ from numpy.testing import assert_allclose
 from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 
 import ofg
-from benchmarks.timing import duration, print_row, seconds
+from benchmarks.timing import duration, print_row, seconds, warm_up
 
 POINT = np.array([0.3, -0.8])
 
@@ -66,39 +69,41 @@ def gradient_per_output(wrap, n):
     return xs, [pytensor.grad(out.sum(), x) for out, x in zip(outputs, xs, strict=True)]
 
 
-def build_and_run(case, wrap, size):
-    inputs, outputs = case(wrap, size)
-    return pytensor.function(inputs, outputs, mode=pytensor.Mode("py", "fast_run"))(*[POINT] * len(inputs))
+def build_and_run(case, wrap, size, mode):
+    gc.collect()
+    (inputs, outputs), building = seconds(partial(case, wrap, size))
+    results, compiling = seconds(lambda: pytensor.function(inputs, outputs, mode=mode)(*[POINT] * len(inputs)))
+    return results, (building, compiling)
 
 
-# case: (its sizes, the largest that stock's op is given, as it needs minutes beyond that)
-CASES = {
-    nesting: ((12, 25, 50), 25),
-    width: ((250, 500, 1000), 1000),
-    chain: ((100, 250, 500, 1000), 1000),
-    gradient_per_output: ((200,), 200),
-}
+def report(label, case, size, mode, skipped=(), repeats=1):
+    cells, expected = dict.fromkeys(WRAPPERS, "not run"), None
+    for name in (name for name in WRAPPERS if name not in skipped):
+        try:
+            trials = [build_and_run(case, WRAPPERS[name], size, mode) for _ in range(repeats)]
+        except RecursionError:
+            cells[name] = "RecursionError"
+            continue
+        expected = expected or trials[0][0]
+        for got, wanted in zip(trials[0][0], expected, strict=True):
+            assert_allclose(got, wanted)
+        cells[name] = " + ".join(map(duration, min((times for _, times in trials), key=sum)))
+    print_row(label, f"{size:,}", *cells.values())
 
 
-@pytensor.config.change_flags(cxx="")
+@pytensor.config.change_flags(cxx="", numba__cache=False)
 def main():
+    python = pytensor.Mode("py", "fast_run")
+    warm_up()
     for wrap in WRAPPERS.values():
-        build_and_run(chain, wrap, 2)
+        build_and_run(chain, wrap, 2, python)
     print_row("Graph", "Size", *WRAPPERS, header=True)
-    for case, (sizes, stock_limit) in CASES.items():
-        for size in sizes:
-            cells, expected = [], None
-            for name, wrap in WRAPPERS.items():
-                if name == "Stock op" and size > stock_limit:
-                    cells.append("not run")
-                    continue
-                try:
-                    results, elapsed = seconds(lambda: build_and_run(case, wrap, size))  # noqa: B023
-                except RecursionError:
-                    cells.append("RecursionError")
-                    continue
-                expected = expected or results
-                for got, wanted in zip(results, expected, strict=True):
-                    assert_allclose(got, wanted)
-                cells.append(duration(elapsed))
-            print_row(case.__name__.replace("_", " "), size, *cells)
+    # What is skipped would take a minute or more.
+    for depth in (12, 25, 50):
+        report("Nested", nesting, depth, python, skipped=["Stock op"] * (depth > 25))
+    for size in (250, 1000):
+        report("Wide", width, size, python, skipped=["Stock op"] * (size > 250))
+    report("Wide, a gradient per output", gradient_per_output, 200, python, skipped=["Stock op"])
+    report("Chain", chain, 100, python, repeats=3)
+    report("Chain", chain, 1000, python)
+    report("Chain, on Numba", chain, 100, "NUMBA", skipped=["Inline graph"])

@@ -98,7 +98,7 @@ def _write_last_pullback(inputs: list[Any], outputs: list[Any], cotangents: list
     # Number the values and write the numbers, so that the backend itself says which ones land. The ones
     # are read, not made from a shape, which would become an `arange` that JAX cannot trace.
     marked = overwrite(pt.zeros_like(x, dtype="int64"), pt.constant(1, dtype="int64"), *indices)
-    ones = read(marked, *indices)
+    ones: Any = read(marked, *indices)
     numbers = ones.ravel().cumsum().reshape(ones.shape, ndim=ones.ndim)
     lands = pt.eq(read(overwrite(marked, numbers, *indices), *indices), numbers)
 

@@ -159,7 +159,7 @@ def _in_one_buffer(output: Any, found: _Writes, shapes: ShapeFeature) -> Variabl
             write = writes.pop(0)
             paths.append(tuple(view for view, _ in write.views))
             operands += [write.value, *(operand for _, own in write.views for operand in own)]
-        total = IncViews(paths)(total, *operands)
+        (total,) = IncViews(paths).make_node(total, *operands).outputs
     return total
 
 

@@ -44,7 +44,11 @@ def split(x: Any, splits_size: Any, *, n_splits: int | None = None, axis: int = 
 
 
 @respells(Split)
-def _as_our_op(node: Apply, producer: Producer | None = None) -> list[Variable]:
+def _from_stock(node: Apply, producer: Producer) -> list[Variable]:
+    return _as_our_op(node)
+
+
+def _as_our_op(node: Apply) -> list[Variable]:
     x, sizes = node.inputs
     # Sizes that are known are static, so that JAX can slice by them and the pieces keep their shapes.
     known = tuple(piece.type.shape[node.op.axis] for piece in node.outputs)

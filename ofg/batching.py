@@ -27,7 +27,9 @@ def is_elementwise_op(op: Op) -> bool:
     """Whether the op means the same at every rank."""
     if isinstance(op, StockOpFromGraph):
         return all(map(is_elementwise_op, {node.op for node in op.fgraph.apply_nodes}))
-    return isinstance(op, Elemwise | ViewOp | CheckAndRaise) or (isinstance(op, DimShuffle) and op.is_left_expand_dims)
+    return isinstance(op, Elemwise | ViewOp | CheckAndRaise) or (
+        isinstance(op, DimShuffle) and bool(op.is_left_expand_dims)
+    )
 
 
 def batch_definition(op: Any, arguments: Sequence[Variable]) -> Definition:

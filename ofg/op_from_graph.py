@@ -1,7 +1,7 @@
 """The op: a body, with optional rules and a declared pattern, that PyTensor can call and differentiate."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -9,16 +9,16 @@ import numpy as np
 from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FrozenFunctionGraph, FunctionGraph
-from pytensor.graph.traversal import ancestors
 from pytensor.graph.type import Type
 from pytensor.tensor.type import DenseTensorType, discrete_dtypes
 
 from ofg import compat
 from ofg.batching import batch_definition, is_elementwise_op, vectorize
 from ofg.body import Body, HasBody
+from ofg.derivative_ops import DerivativeCall
 from ofg.derivatives import Definition, Derivatives
-from ofg.graphs import captured_variables, cast_term, dtype_of, is_zeros, placeholder, rebuild_node
-from ofg.links import Links, Table, disconnected, is_live, keep_terms, mask_of
+from ofg.graphs import cast_term, dtype_of, is_zeros, placeholder, rebuild_node
+from ofg.links import Links, Table, keep_terms, mask_of
 from ofg.pickling import HoldsFunctions
 from ofg.retyping import adapt_argument, retype
 from ofg.rules import Mode, Rule
@@ -26,7 +26,7 @@ from ofg.rules import Mode, Rule
 # What an op works out for itself, and so neither pickles nor hands on to an altered copy.
 _DERIVED = (
     *("fgraph", "_fn", "_inner_shape_template", "_inner_shape_frozen"),
-    *("_derivatives", "_derivative_calls", "_boolean_pattern", "_specialize", "_shapes_follow_values"),
+    *("derivatives", "_derivative_calls", "_boolean_pattern", "_specialize", "_shapes_follow_values"),
 )
 
 
@@ -219,13 +219,13 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return any(getattr(type(self), method) is not getattr(OpFromGraph, method) for method in methods)
 
     @cached_property
-    def _derivatives(self) -> Derivatives:
+    def derivatives(self) -> Derivatives:
         return Derivatives(self.definition, str(self))
 
     @property
     def link_table(self) -> Table | None:
         """For each output, which inputs it is connected to, and which of those links are null."""
-        return None if self._has_own_derivatives else self._derivatives.table
+        return None if self._has_own_derivatives else self.derivatives.table
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return self._boolean_pattern
@@ -233,7 +233,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     @cached_property
     def _boolean_pattern(self) -> list[list[bool]]:
         width = len(self.output_types)
-        rows = self._derivatives.by_target[Mode.REVERSE]
+        rows = self.derivatives.by_target[Mode.REVERSE]
         return [[digit == "1" for digit in reversed(f"{links.mask:0{width}b}")] for links in rows]
 
     def pullback(
@@ -249,7 +249,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     def _without_unasked(self, tangents: Sequence[Variable]) -> list[Variable]:
         """Stock's driver gives zeros to inputs that it is not differentiating; they must not meet a null."""
         has_null = Links()
-        for links in self._derivatives.table:
+        for links in self.derivatives.table:
             has_null |= links
         return keep_terms(tangents, ~(has_null.null_mask & mask_of(map(is_zeros, tangents))))
 
@@ -261,7 +261,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         if len(seeds) != len(primals):
             raise ValueError(f"The {mode} of {self} needs {len(primals)} term(s), got {len(seeds)}.")
         state = Links.of(seeds)
-        decided = [links.outcome(state) for links in self._derivatives.by_target[mode]]
+        decided = [links.outcome(state) for links in self.derivatives.by_target[mode]]
         computed = {}
         if None in decided:
             seeds = [cast_term(seed, primal) for seed, primal in zip(seeds, primals, strict=True)]
@@ -269,70 +269,13 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return [computed[target] if term is None else term for target, term in enumerate(decided)]
 
     @cached_property
-    def _derivative_calls(self) -> dict[tuple[Mode, int], "_DerivativeCall"]:
+    def _derivative_calls(self) -> dict[tuple[Mode, int], DerivativeCall]:
         return {}
 
-    def _derivative_call(self, mode: Mode, live: int) -> "_DerivativeCall":
+    def _derivative_call(self, mode: Mode, live: int) -> DerivativeCall:
         if (mode, live) not in self._derivative_calls:
-            self._derivative_calls[mode, live] = _DerivativeCall(self, mode, live)
+            self._derivative_calls[mode, live] = DerivativeCall(self, mode, live, OpFromGraph)
         return self._derivative_calls[mode, live]
-
-
-class _DerivativeCall:
-    """A derivative of `parent` as an op of its own, which takes only the arguments that it uses."""
-
-    def __init__(self, parent: OpFromGraph, mode: Mode, live: int) -> None:
-        derivatives = parent._derivatives
-        seeds, self.terms = derivatives.build(mode, live)
-        self.targets = [target for target, term in self.terms.items() if is_live(term)]
-        if not self.targets:
-            return
-        results = [self.terms[target] for target in self.targets]
-        primals = [*derivatives.inputs, *derivatives.outputs]
-        slots = [*primals, *seeds]
-        tied = len(parent.definition.rules) == len(Mode)
-        used = set(slots if tied else ancestors(results, slots))
-        self.slots = [slot for slot, variable in enumerate(slots) if variable in used and is_live(variable)]
-        self.captured = captured_variables(slots, results)
-        entries = [
-            _OtherRule(parent, mode.other, self.targets, slot - len(primals)) if slot >= len(primals) else None
-            for slot in self.slots
-        ]
-        self.op = OpFromGraph(
-            [*(slots[slot] for slot in self.slots), *self.captured],
-            results,
-            inline=parent.inline,
-            pullback=[*entries, *(None for _ in self.captured)] if tied else None,
-            name=f"{parent}_{mode}",
-        )
-        self.op._define(replace(self.op.definition, keeps_dtypes=derivatives.keeps_dtypes))
-
-    def __call__(self, arguments: Sequence[Variable]) -> dict[int, Variable]:
-        if not self.targets:
-            return self.terms
-        results = self.op.make_node(*(arguments[slot] for slot in self.slots), *self.captured).outputs
-        return self.terms | dict(zip(self.targets, results, strict=True))
-
-
-@dataclass(frozen=True)
-class _OtherRule:
-    """With rules for both modes, each is the other's derivative in its seed.
-
-    Stock's default pushforward is the pullback of a pullback, and this is how it meets the forward rule.
-    """
-
-    parent: OpFromGraph
-    mode: Mode
-    seed_positions: Sequence[int]
-    target: int
-
-    def __call__(self, arguments: list[Variable], _: list[Variable], terms: list[Variable]) -> Variable:
-        n_inputs, n_outputs = len(self.parent.input_types), len(self.parent.output_types)
-        inputs, outputs = arguments[:n_inputs], arguments[n_inputs : n_inputs + n_outputs]
-        seeds = [disconnected()] * self.mode.sides(n_inputs, n_outputs)[0]
-        for position, term in zip(self.seed_positions, terms, strict=True):
-            seeds[position] = term
-        return self.parent.derivative(self.mode, inputs, outputs, seeds)[self.target]
 
 
 def _body_of(fgraph: FunctionGraph | FrozenFunctionGraph) -> Body:

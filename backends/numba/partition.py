@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
-from pytensor.tensor.type import DenseTensorType, discrete_dtypes
+from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
 
 type Space = tuple[bool, ...]
 
@@ -35,7 +35,8 @@ def space_of(node: Apply) -> Space | None:
     if type(op) is Elemwise and len(node.outputs) == 1 and not op.destroy_map:
         return node.outputs[0].type.broadcastable
     if type(op) is Sum and op.acc_dtype in _DTYPES - {"bool"}:
-        return node.inputs[0].type.broadcastable
+        truncates = op.acc_dtype in float_dtypes and op.dtype not in float_dtypes
+        return None if truncates else node.inputs[0].type.broadcastable
     if type(op) is DimShuffle and is_uniform(node.inputs[0]):
         return node.outputs[0].type.broadcastable
     return None

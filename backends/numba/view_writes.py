@@ -71,7 +71,7 @@ class WriteSource:
         places = [f"i{axis}" for axis in range(self._ndim)]
         if self._scatter is not None:
             places[0] = f"np.int64({self._scatter}[i0])"
-            yield f"for i0 in range(len({self._scatter})): "
+            yield f"for i0 in range(len({self._scatter})):"
             yield "    " + _bounds_check(places[0], lengths[0])
             lengths[0] = f"len({self._scatter})"
         target = self._target + _subscript(places) if places else self._target
@@ -99,8 +99,9 @@ class WriteSource:
             return
         yield f"if {' and '.join(f'{own} == {wanted}' for own, wanted in pairs)}:"
         yield from loop(lambda _, axis: f"i{axis}", 1)
-        # As in stock's writes, a length that is 1 only at run time broadcasts too.
-        yield f"elif {' and '.join(f'({own} == {wanted} or {own} == 1)' for own, wanted in pairs)}:"
+        # As in stock's writes, a value whose length is 1 only at run time broadcasts too.
+        by_axis = {wanted: " == ".join(own for own, other in pairs if other == wanted) for _, wanted in pairs}
+        yield f"elif {' and '.join(f'({own} == {wanted} or {own} == 1)' for wanted, own in by_axis.items())}:"
         yield from loop(lambda own, axis: f"i{axis} % {own}", 1)
         yield f"else: {_MISMATCH}"
 

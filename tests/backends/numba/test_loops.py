@@ -134,6 +134,11 @@ def test_a_long_sum_stays_accurate(dtype, rtol):
     )
 
 
+def test_sums_of_other_dtypes():
+    compiled = fused(lambda x: (pt.exp(x).sum(dtype="int64"), (pt.exp(x) > 2).sum()), pt.dvector("x"))
+    assert compiled(np.ones(10)) == [27, 10]
+
+
 def test_products_are_rounded_before_they_are_used():
     a, b = pt.dvectors("ab")
     compiled = fused(lambda a, b: pt.exp(a * b - pt.maximum(a * b, 0)), a, b)

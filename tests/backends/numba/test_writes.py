@@ -33,6 +33,14 @@ def test_a_computed_value_broadcasts_or_is_refused_as_in_stock():
         compiled(X, X)
 
 
+def test_operands_of_a_computed_value_must_match_each_other():
+    z = pt.dvector()
+    compiled, names = compile_enabled([x, y, z], (2 * x)[1:].inc(y * z))
+    assert "ComputedWrite" in names
+    with pytest.raises(ValueError, match="does not have the shape"):
+        compiled(X, [2.0], [1.0, 1.0])
+
+
 def test_a_value_that_reads_the_buffer_is_computed_first():
     doubled = 2 * x
     compiled, _ = compile_enabled([x], doubled[1:].set(doubled[:-1] * 3 + 1))
