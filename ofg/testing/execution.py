@@ -77,11 +77,11 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 
 def _strided(array: np.ndarray) -> np.ndarray:
-    """Transposed in memory, with gaps, and running backwards."""
+    """Transposed in memory, and with gaps. Strides stay positive, because Torch has no others."""
     if not array.ndim:
         return array.copy()
     room = np.zeros([2 * length for length in array.shape], array.dtype, order="F")
-    view = room[(slice(None, None, -2),) * array.ndim]
+    view = room[(slice(None, None, 2),) * array.ndim]
     view[...] = array
     return view
 
