@@ -42,7 +42,7 @@ def fuse_writes(fgraph: FunctionGraph) -> None:
         inner = [placeholder(variable) for variable in outer]
         computed = Elemwise(source.op.scalar_op)(*inner[1 + len(indices) :])
         written = node.op.make_node(inner[0], computed, *inner[1 : 1 + len(indices)]).outputs
-        op = ComputedWrite(inner, written, destroy_map=node.op.destroy_map)
+        op = ComputedWrite(inner, written, destroy_map={0: [0]})  # type: ignore[dict-item]
         # Refused if an operand is a view of the buffer, which the loop would overwrite as it reads.
         with suppress(InconsistencyError):
             fgraph.replace_all_validate([(node.outputs[0], op(*outer))], reason="ofg_computed_writes")
