@@ -26,6 +26,6 @@ def c_only_where_it_is_tested(request):
     import pytensor
 
     parameters = request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
-    wanted = any(isinstance(value, str) and value in ("c", "CVM") for value in parameters)
+    wanted = any(isinstance(value, str) and value in ("c", "CVM", "DebugMode") for value in parameters)
     with pytensor.config.change_flags(cxx=pytensor.config.cxx if wanted else ""):
         yield

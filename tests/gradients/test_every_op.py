@@ -20,7 +20,8 @@ OPS = {
     "one piece": (lambda x: ofg.split(x * x, [1, 2, 1])[1], vector),
     "inc_subtensor": (lambda x, y: ofg.inc_subtensor(x[1:, ::2], y) ** 2, matrix, other[:2]),
     "set_subtensor, repeated": (lambda x, y, at: ofg.set_subtensor(x[at], y) ** 2, vector, other, repeated),
-    "chain of indices": (ofg.op(lambda x: x[1:][::-1][1:] * x[:-1][1]), vector),
+    # With a known length, because JAX cannot allocate for a slice of an unknown one.
+    "chain of indices": (lambda x: ofg.op(lambda v: v[1:][::-1][1:] * v[:-1][1])(pt.specify_shape(x, 4)), vector),
     "piecewise": (
         lambda x, a: ofg.piecewise(x > 0, lambda x, a: a * pt.log(x), lambda x, a: pt.sqrt(-x), x, a),
         vector,
@@ -46,6 +47,7 @@ VARIANTS = {
         vector,
         other,
     ),
+    "chain of indices, unknown length": (ofg.op(lambda x: x[1:][::-1][1:] * x[:-1][1]), vector),
     "stock set in a body": (ofg.op(lambda x, y: x[repeated].set(y) ** 2), vector, other),
     "piecewise, float32": (lambda x: ofg.piecewise(x > 0, pt.log, pt.exp, x), np.float32(vector)),
 }
