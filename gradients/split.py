@@ -1,6 +1,7 @@
 """`split`, whose transpose is a join into one buffer."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -79,10 +80,11 @@ def _join(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis:
     edges, to_sizes = list(accumulate(lengths, initial=0)), [disconnected()] * len(sizes)
     # The gradient may be all that is computed, so it has to notice wrong sizes itself.
     conditions += [pt.eq(edges[-1], x.shape[axis]), *(pt.ge(length, 0) for length in lengths)]
+    valid = reduce(pt.and_, conditions)  # one condition, as stock can vectorize no more
     if all(map(is_live, cotangents)):
-        return [_require(pt.join(axis, *cotangents), *conditions), *to_sizes]
+        return [_require(pt.join(axis, *cotangents), valid), *to_sizes]
 
-    shape = [_require(x.shape[i], *conditions) if i == axis else x.shape[i] for i in range(x.ndim)]
+    shape = [_require(x.shape[i], valid) if i == axis else x.shape[i] for i in range(x.ndim)]
     (dtype,) = {cotangent.dtype for cotangent in filter(is_live, cotangents)}
     # Each element is written once: zeros go only where a piece is unused.
     total, zero = pt.specify_shape(pt.empty(shape, dtype), x.type.shape), pt.constant(0, dtype=dtype)

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pytensor.graph.basic import Variable
 
 from ofg.body import Body
+from ofg.expansion import open_plain_ops
 from ofg.forward import propagate
 from ofg.graphs import cast_term, dtype_of, placeholder, term_placeholder, zero_term
 from ofg.links import (
@@ -97,16 +98,17 @@ class Derivatives:
         self._transposing.add(mode)
         try:
             target_primals = mode.sides(self.inputs, self.outputs)[1]
-            transposed = transpose(partial(self._from_rule_or_body, mode.other), target_primals, seeds, rest)
+            transposed = transpose(partial(self._to_transpose, mode.other), target_primals, seeds, rest)
         finally:
             self._transposing.discard(mode)
         return dict(enumerate(transposed)) | terms
 
-    def _from_rule_or_body(self, mode: Mode, seeds: list[Variable]) -> list[Variable]:
+    def _to_transpose(self, mode: Mode, seeds: list[Variable]) -> list[Variable]:
         targets = range(len(self.by_target[mode]))
         terms = self._from_rule(mode, seeds)
         terms |= self._from_body(mode, seeds, mask_of(target not in terms for target in targets))
-        return [terms[target] for target in targets]
+        # An op's pullback is built for all its inputs, which could lead back to this very transposition.
+        return open_plain_ops([terms[target] for target in targets])
 
     def _from_body(self, mode: Mode, seeds: Sequence[Variable], wanted: int) -> Terms:
         seed_primals, target_primals = mode.sides(self._body.inputs, self._body.outputs)

@@ -3,9 +3,13 @@
 import numpy as np
 import pytensor.tensor as pt
 import pytest
+from numpy.testing import assert_allclose
+from pytensor.gradient import grad
+from pytensor.graph.replace import vectorize_graph
 
 import ofg
 from ofg.testing import check_op
+from tests.support import evaluate
 
 rng = np.random.default_rng(0)
 vector, other, matrix = rng.normal(size=4), rng.normal(size=4), rng.normal(size=(2, 3))
@@ -58,6 +62,17 @@ pytestmark = pytest.mark.filterwarnings("error::ofg.testing.UncheckedWarning")
 def test_on_each_backend(name, ofg_backend):
     # Compiling second derivatives for Numba or C takes long, and lowers no op that first ones do not.
     assert check_op(*OPS[name], backends=ofg_backend, order=2 if ofg_backend == "python" else 1).checked
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_batch_has_the_gradients_of_its_members(name):
+    function, first, *rest = OPS[name]
+    x, batch = pt.tensor(shape=first.shape), pt.tensor(shape=(None, *first.shape))
+    result = function(x, *map(pt.as_tensor, rest))
+    cost = pt.sin(result[-1] if isinstance(result, list) else result).sum()
+    points = np.array([first, -2 * first])
+    got = evaluate(grad(vectorize_graph(cost, {x: batch}).sum(), batch), {batch: points})
+    assert_allclose(got, [evaluate(grad(cost, x), {x: point}) for point in points], atol=1e-14)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -84,6 +84,14 @@ def test_a_rule_that_uses_its_outputs_and_other_ruled_ops(route):
     assert_allclose(evaluate(terms, {x: X}), T * np.array([np.cosh(X), np.sinh(X)] * 2))
 
 
+def test_a_forward_rule_may_reach_its_own_op_through_a_helper():
+    grow = ofg.op(lambda v: pt.exp(v))
+    helper = ofg.op(lambda v, tangent: 2 * grow(v) * tangent)
+    grow.pushforward(lambda inputs, tangents: helper(inputs[0], tangents[0]))
+    terms = [grad(grow(x).sum(), x), grad(helper(x, y).sum(), x)]
+    assert_allclose(evaluate(terms, {x: X, y: Y}), [2 * np.exp(X), 4 * np.exp(X) * Y])
+
+
 def test_a_linear_op_may_be_its_own_forward_rule():
     @ofg.op
     def running_total(x):
