@@ -12,6 +12,8 @@ from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
+import ofg
+
 ROOT = Path(__file__).parents[1]
 PLAIN, REWRITTEN = Mode("py", None), Mode("py", "fast_run")
 X, Y, T = np.array([0.4, 0.8, 1.5]), np.array([0.6, 1.1, 2.5]), np.array([1.0, -3.0, 0.25])
@@ -19,6 +21,11 @@ X, Y, T = np.array([0.4, 0.8, 1.5]), np.array([0.6, 1.1, 2.5]), np.array([1.0, -
 
 def compile_graph(inputs, outputs, mode=REWRITTEN):
     return pytensor.function(list(inputs), outputs, mode=mode, on_unused_input="ignore")
+
+
+def compile_enabled(inputs, outputs, mode=REWRITTEN):
+    with ofg.enable():
+        return compile_graph(inputs, outputs, mode)
 
 
 def evaluate(outputs, values, mode=REWRITTEN):

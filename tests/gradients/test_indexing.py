@@ -10,7 +10,7 @@ from pytensor.gradient import grad
 import ofg
 from ofg.gradients.view_writes import IncViews
 from tests.ofg.routes import FORWARD, REVERSE
-from tests.support import PLAIN, REWRITTEN, T, X, Y, compile_graph, evaluate, ops_of
+from tests.support import PLAIN, REWRITTEN, T, X, Y, compile_enabled, compile_graph, evaluate, ops_of
 
 x, y, at = pt.dvector("x"), pt.dvector("y"), pt.lvector("at")
 each_mode = pytest.mark.parametrize("mode", [REWRITTEN, "NUMBA"], ids=["python", "numba"])
@@ -42,11 +42,6 @@ def test_asking_for_an_in_place_write_leaves_the_caller_s_array_alone():
     mine = X.copy()
     assert_array_equal(evaluate(ofg.inc_subtensor(x[:], y, inplace=True), {x: mine, y: Y}, PLAIN), X + Y)
     assert_array_equal(mine, X)
-
-
-def compile_enabled(inputs, output, mode=REWRITTEN):
-    with ofg.enable():
-        return compile_graph(inputs, output, mode)
 
 
 def buffers(function):
