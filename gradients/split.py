@@ -59,27 +59,27 @@ def _as_our_op(node: Apply) -> list[Variable]:
     return _split(x, sizes, axis=node.op.axis, known=known)
 
 
-def _lengths(sizes: Sequence[Any], known: Known) -> tuple[list[Any], list[Any]]:
-    """Each piece's length, from one vector or from a scalar for each, and what must hold of the vector."""
-    conditions = []
+def _lengths(sizes: Sequence[Any], known: Known) -> list[Any]:
+    """Each piece's length, from one vector or from a scalar for each."""
     if sizes[0].ndim:
-        conditions, sizes = [pt.eq(sizes[0].shape[0], len(known))], [sizes[0][i] for i in range(len(known))]
-    return [size.astype("int64") if n is None else n for size, n in zip(sizes, known, strict=True)], conditions
+        vector: Any = _require(sizes[0], pt.eq(sizes[0].shape[0], len(known)))
+        sizes = [vector[i] for i in range(len(known))]
+    return [size.astype("int64") if n is None else n for size, n in zip(sizes, known, strict=True)]
 
 
 @op(inline=True)
 def _split(x: Any, *sizes: Any, axis: int, known: Known) -> Any:
     whole = None in known and sizes[0].ndim
-    return Split(len(known), axis)(x, sizes[0] if whole else _lengths(sizes, known)[0], return_list=True)
+    return Split(len(known), axis)(x, sizes[0] if whole else _lengths(sizes, known), return_list=True)
 
 
 @_split.pullback
 def _join(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: int, known: Known) -> list[Any]:
     x, *sizes = inputs
-    lengths, conditions = _lengths(sizes, known)
+    lengths = _lengths(sizes, known)
     edges, to_sizes = list(accumulate(lengths, initial=0)), [disconnected()] * len(sizes)
     # The gradient may be all that is computed, so it has to notice wrong sizes itself.
-    conditions += [pt.eq(edges[-1], x.shape[axis]), *(pt.ge(length, 0) for length in lengths)]
+    conditions = [pt.eq(edges[-1], x.shape[axis]), *(pt.ge(length, 0) for length in lengths)]
     valid = reduce(pt.and_, conditions)  # one condition, as stock can vectorize no more
     if all(map(is_live, cotangents)):
         return [_require(pt.join(axis, *cotangents), valid), *to_sizes]

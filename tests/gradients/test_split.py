@@ -53,7 +53,7 @@ def test_the_gradient_of_some_pieces_fills_one_buffer(split):
 def test_wrong_sizes_raise_at_run_time(mode, only_gradient):
     piece = ofg.split(x, sizes, n_splits=2)[0]
     compiled = compile_graph([x, sizes], grad(piece.sum(), x) if only_gradient else piece, mode)
-    for wrong in ([1, 1], [4, -1], [1, 1, 1], [1, 2, 5]):
+    for wrong in ([1, 1], [4, -1], [1, 1, 1], [1, 2, 5], [3]):
         with pytest.raises(ValueError, match=r"(?i)split"):
             compiled(X, wrong)
 
