@@ -4,12 +4,13 @@ import platform
 import sys
 import tempfile
 
-NAMES = ["likelihood", "indexing", "checking", "scaling"]
+NAMES = ["fusion", "likelihood", "indexing", "checking", "scaling"]
 
 # One core for every contender, and an empty compile cache, both settled before any of them is imported.
 os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 with tempfile.TemporaryDirectory() as cache:
     os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={cache},on_opt_error=raise"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.environ["JAX_ENABLE_X64"] = "1"
     from llvmlite.binding import get_host_cpu_name
 

@@ -18,12 +18,12 @@ def seconds(action):
     return result, time.perf_counter() - start
 
 
-def race(calls, unchecked=None, rounds=15):
+def race(calls, unchecked=None, rounds=15, rtol=1e-9, atol=0):
     """The best time of each call, and of any `unchecked` yardsticks, interleaved so that drift hits all alike."""
     expected, *others = (call() for call in calls.values())
     for results in others:
         for got, wanted in zip(results, expected, strict=True):
-            assert_allclose(np.asarray(got), wanted, rtol=1e-9)
+            assert_allclose(np.asarray(got), wanted, rtol=rtol, atol=atol)
     calls = calls | (unchecked or {})
     for call in calls.values():
         call()

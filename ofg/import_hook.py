@@ -34,7 +34,7 @@ class _Watcher(MetaPathFinder):
             execute = loader.exec_module
 
             def execute_then_plug_in(module: ModuleType) -> None:
-                del loader.exec_module
+                loader.exec_module = execute
                 execute(module)
                 importlib.import_module(self._plugin)
 

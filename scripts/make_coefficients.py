@@ -1,7 +1,7 @@
 """Print backends/numba/coefficients.py: the polynomials of the vector maths, fitted with mpmath.
 
-Each is the Chebyshev interpolant of a kernel on its reduced range, which is within a small factor of the
-best polynomial of its degree.
+Each polynomial is the Chebyshev interpolant of a kernel on its reduced range, which is within a small factor of
+the best of its degree. Each ratio interpolates at nodes that are moved until its error is about level.
 """
 
 import mpmath as mp
@@ -21,6 +21,86 @@ def log_kernel(skipped):
 def fit(kernel, interval, n_terms, dtype):
     highest_first = mp.chebyfit(kernel, interval, n_terms, asc=False)
     return [float(dtype(coefficient)) for coefficient in reversed(highest_first)]
+
+
+def fit_ratio(kernel, end, degrees, spacing=lambda t: t):
+    """Numerator and denominator for a kernel on [0, end], of least relative error. `spacing` warps [0, 1]."""
+    n_terms = sum(degrees) + 1
+    gaps = np.diff([0, *np.sin(np.pi * (np.arange(n_terms) + 0.5) / n_terms / 2) ** 2, 1])
+    for _ in range(6):
+        edges = np.cumsum([0, *gaps]) / gaps.sum()
+        nodes = [end * spacing(mp.mpf(t)) for t in edges[1:-1]]
+        values = [kernel(x) for x in nodes]
+        rows = [
+            [x**k for k in range(degrees[0] + 1)] + [-y * x**k for k in range(1, degrees[1] + 1)]
+            for x, y in zip(nodes, values, strict=True)
+        ]
+        solution = list(mp.lu_solve(mp.matrix(rows), mp.matrix(values)))
+        above, below = solution[: degrees[0] + 1], [1, *solution[degrees[0] + 1 :]]
+        peaks = [end * spacing(mp.mpf(t)) for t in (1e-9, *(edges[1:-2] + edges[2:-1]) / 2, 1 - 1e-9)]
+        errors = [mp.polyval(above, x, asc=True) / mp.polyval(below, x, asc=True) / kernel(x) - 1 for x in peaks]
+        gaps = gaps * np.abs(np.array(errors, float)) ** -0.1
+    return above, below
+
+
+def ratio_tables(name, comment, kernel, end, float64, float32, **options):
+    fits = {np.float64: fit_ratio(kernel, end, float64, **options), np.float32: fit_ratio(kernel, end, float32, **options)}
+    lines = ["", f"# {comment}", f"{name} = {{"]
+    for dtype, parts in fits.items():
+        lines.append(f'    "{dtype.__name__}": (')
+        for part in parts:
+            lines += ["        (", *(f"            {float(dtype(value))!r}," for value in part), "        ),"]
+        lines.append("    ),")
+    return [*lines, "}"]
+
+
+def erf_kernel(z):
+    return (mp.sqrt(z) / mp.erf(mp.sqrt(z)) - mp.sqrt(mp.pi) / 2) / z - 0.25
+
+
+def erfcx_kernel(x):
+    return (mp.sqrt(mp.pi) - (mp.exp(-x * x) / mp.erfc(x) - 1) / x) / 2
+
+
+def sin_kernel(z):
+    return mp.nsum(lambda n: -((-z) ** n) / mp.factorial(2 * n + 3), [0, 30])
+
+
+def cot_kernel(z):
+    return (mp.pi * mp.sqrt(z) * mp.cot(mp.pi * mp.sqrt(z)) / (1 - 4 * z) - 1) / z
+
+
+def gammaln_kernel(u):
+    t = u - 0.5
+    return (t * (t - 1) / mp.loggamma(1 + t) - 1 / mp.euler) / t
+
+
+def stirling_kernel(w):
+    x = 1 / mp.sqrt(w)
+    return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+
+
+def digamma_root():
+    return mp.findroot(mp.digamma, 1.46)
+
+
+def digamma_kernel(root):
+    return lambda x: (x * mp.digamma(x) / (x - root) - 1 / root) / x
+
+
+def digamma_tail_kernel(w):
+    x = 1 / mp.sqrt(w)
+    return (mp.log(x) - 0.5 / x - mp.digamma(x)) / w
+
+
+def pieces(value, bits, n_pieces):
+    """Floats that sum to the value. All but the last are so short that small multiples of them are exact."""
+    heads = []
+    for _ in range(n_pieces - 1):
+        with mp.workprec(bits):
+            heads.append(+value)
+        value -= heads[-1]
+    return [float(piece) for piece in (*heads, value)]
 
 
 def split(value, bits, dtype):
@@ -65,6 +145,36 @@ def render():
             "The same less its first term, 2 / 3, and divided by z",
             float64=fit(log_kernel(2), log_range, 8, np.float64),
         ),
+        *table("PI", "pi in pieces of 32 bits", float64=pieces(mp.pi, 32, 4)),
+        *table(
+            "SIN",
+            "(sin(r) - r) / r**3 in z = r**2, for |r| <= pi / 2",
+            float64=fit(sin_kernel, [0, 2.47], 8, np.float64),
+            float32=fit(sin_kernel, [0, 2.47], 5, np.float32),
+        ),
+        *table(
+            "DIGAMMA_ROOT",
+            "The positive zero of digamma as a head and a remainder",
+            float64=split(digamma_root(), 52, np.float64),
+            float32=split(digamma_root(), 23, np.float32),
+        ),
+        "",
+        "# The rest are ratios: a numerator, then a denominator.",
+        *ratio_tables("ERF", "(x / erf(x) - sqrt(pi) / 2) / z - 1 / 4 in z = x**2, for |x| <= 2.25", erf_kernel, 2.25**2, (6, 7), (3, 3)),
+        *ratio_tables(
+            "ERFCX",
+            "(sqrt(pi) - (1 / erfcx(x) - 1) / x) / 2, for x >= 0",
+            erfcx_kernel,
+            4,
+            (9, 10),
+            (4, 5),
+            spacing=lambda t: t / (1.02 - t),
+        ),
+        *ratio_tables("COT", "(pi r cot(pi r) / (1 - 4 z) - 1) / z in z = r**2, for |r| <= 1 / 2", cot_kernel, 0.25, (3, 4), (1, 2)),
+        *ratio_tables("GAMMALN", "(t (t - 1) / gammaln(1 + t) - 1 / euler) / t in u = t + 1 / 2, for 0 <= u <= 3.5", gammaln_kernel, 3.5, (8, 8), (3, 4)),
+        *ratio_tables("STIRLING", "x times the error of Stirling's formula, in w = 1 / x**2, for x >= 4", stirling_kernel, 1 / 16, (4, 4), (1, 1)),
+        *ratio_tables("DIGAMMA", "(x digamma(x) / (x - root) - 1 / root) / x, for 0 <= x <= 4", digamma_kernel(digamma_root()), 4, (7, 8), (3, 4)),
+        *ratio_tables("DIGAMMA_TAIL", "(log(x) - 1 / (2 x) - digamma(x)) / w in w = 1 / x**2, for x >= 4", digamma_tail_kernel, 1 / 16, (4, 4), (1, 1)),
     ]
     return "\n".join(lines) + "\n"
 

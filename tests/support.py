@@ -37,9 +37,9 @@ def ops_of(function):
 
 
 def loops_of(function):
-    from ofg.backends.numba.region import Loop
+    from ofg.backends.numba.region import Region
 
-    return [op for op in ops_of(function) if isinstance(op, Loop)]
+    return [op for op in ops_of(function) if isinstance(op, Region)]
 
 
 def run_python(code, cwd=ROOT, **environment):

@@ -1,6 +1,6 @@
-"""The Numba backend: compiles elementwise work, and sums over it, into SIMD loops.
+"""The Numba backend: compiles elementwise work, reductions and indexing into SIMD loops.
 
-`partition` picks regions of a graph, `plan` describes each as a loop, and `emit` writes that loop in LLVM.
+`partition` picks regions of a graph, `planner` describes each as loops, and `kernel` writes those in LLVM.
 Importing this package only registers it; Numba is loaded when a function first needs it.
 """
 
@@ -31,4 +31,5 @@ optdb.register("ofg_loops", _Pass("region:fuse_regions"), "fast_run", "fusion", 
 optdb.register(
     "ofg_computed_writes", _Pass("computed_writes:fuse_writes"), "fast_run", "fusion", "inplace", position=99
 )
-import_after("pytensor.link.numba.dispatch", f"{__name__}.view_writes")
+for _module in ("calling", "view_writes"):
+    import_after("pytensor.link.numba.dispatch", f"{__name__}.{_module}")

@@ -21,7 +21,7 @@ def _format(x: Vector) -> tuple[int, int]:
     return info.nmant, info.maxexp - 1
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """Horner's rule on the even and odd terms apart, which halves the chain of dependent operations."""
     square, halves = x * x, []
     for *lower, highest in (coefficients[0::2], coefficients[1::2]):
@@ -58,7 +58,7 @@ def _exp_parts(x: Vector, correction: Vector | None = None) -> tuple[Vector, Vec
     k, (ln2_head, ln2_rest) = shifted - shift, LN2[x.dtype.name]
     r = k.multiply_add(-ln2_head, x)
     r = k.multiply_add(-ln2_rest, r) if correction is None else r + k.multiply_add(-ln2_rest, correction)
-    q = _polynomial(r, EXP[x.dtype.name]).multiply_add(r * r, r)
+    q = polynomial(r, EXP[x.dtype.name]).multiply_add(r * r, r)
     half = shifted.bits >> 1
     return q, (half << fraction_bits).view(x.dtype), ((shifted.bits - half) << fraction_bits).view(x.dtype)
 
@@ -96,13 +96,13 @@ def _log_parts_of_any_size(x: Vector) -> tuple[Vector, Vector]:
     return _log_parts(x, subnormal=x < float(np.finfo(x.dtype).tiny))[:2]
 
 
-def _log_from_parts(k: Vector, f: Vector) -> Vector:
+def _log_from_parts(k: Vector, f: Vector, plus: float = 0) -> Vector:
     # With s = f / (2 + f), log(1 + f) = 2 s + s**3 P(s**2). As 2 s = f - s f, the exact f can lead the sum.
     s = f / (f + 2)
     z = s * s
     ln2_head, ln2_rest = LN2[f.dtype.name]
-    small = s.multiply_add(z.multiply_add(_polynomial(z, LOG[f.dtype.name]), -f), k * ln2_rest)
-    return k.multiply_add(ln2_head, f + small)
+    small = s.multiply_add(z.multiply_add(polynomial(z, LOG[f.dtype.name]), -f), k * ln2_rest)
+    return k.multiply_add(ln2_head, plus) + (f + small) if plus else k.multiply_add(ln2_head, f + small)
 
 
 def _with_edges(k: Vector, x: Vector, pole: float = 0) -> Vector:
@@ -112,9 +112,10 @@ def _with_edges(k: Vector, x: Vector, pole: float = 0) -> Vector:
     return k.nan_where(x < pole)
 
 
-def log(x: Vector) -> Vector:
+def log(x: Vector, plus: float = 0) -> Vector:
+    """`plus` is a small integer, which is added before the last rounding."""
     k, f = _log_parts_of_any_size(x)
-    return _log_from_parts(_with_edges(k, x), f)
+    return _log_from_parts(_with_edges(k, x), f, plus)
 
 
 def log1p(x: Vector) -> Vector:
@@ -128,13 +129,14 @@ def log1p(x: Vector) -> Vector:
     return _keep_sign(_log_from_parts(_with_edges(k, x, pole=-1), f), x)
 
 
-def _exact_product(a: Vector, factor: Operand) -> tuple[Vector, Vector]:
+def exact_product(a: Vector, factor: Operand) -> tuple[Vector, Vector]:
     """The rounded product, and its rounding error."""
     b = a.like(factor)
     product = a * b
     if a.lanes.has_fma:
         return product, a.multiply_add(b, -product)
-    a_head, b_head = ((v.bits >> 27 << 27).view(v.dtype) for v in (a, b))
+    half = _format(a)[0] // 2 + 1
+    a_head, b_head = ((v.bits >> half << half).view(v.dtype) for v in (a, b))
     a_rest, b_rest = a - a_head, b - b_head
     return product, a_head * b_head - product + a_head * b_rest + a_rest * b_head + a_rest * b_rest
 
@@ -149,18 +151,18 @@ def _extended_log(x: Vector) -> tuple[Vector, Vector]:
     k, f = _log_parts_of_any_size(x)
     inverse = 1 / (f + 2)
     s = f * inverse
-    sf, sf_error = _exact_product(s, f)
+    sf, sf_error = exact_product(s, f)
     s_error = (f - (s + s) - sf - sf_error) * inverse
 
     # 2 s and (2 / 3) s**3 need both halves. The series' slope, 2 / (1 - z), carries the error of s.
-    z, z_error = _exact_product(s, s)
-    cube, cube_error = _exact_product(z, s)
-    third, third_error = _exact_product(cube, 2 / 3)
+    z, z_error = exact_product(s, s)
+    cube, cube_error = exact_product(z, s)
+    third, third_error = exact_product(cube, 2 / 3)
     ln2_head, ln2_rest = LN2["float64"]
     rest = z_error.multiply_add(s, cube_error).multiply_add(2 / 3, third_error)
     rest = (s_error + s_error).multiply_add(z.multiply_add(z, z) + 1, rest)
     rest = k.multiply_add(ln2_rest, rest)
-    tail = z.multiply_add(_polynomial(z, LOG_TAIL["float64"]), float(Fraction(2, 3) - Fraction(2 / 3)))
+    tail = z.multiply_add(polynomial(z, LOG_TAIL["float64"]), float(Fraction(2, 3) - Fraction(2 / 3)))
 
     head, first_error = _exact_sum(k * ln2_head, s + s)
     head, second_error = _exact_sum(head, third)
@@ -179,7 +181,7 @@ def power(x: Vector, y: Vector) -> Vector:
         magnitude = exp(y.astype("float64") * log(base.astype("float64"))).astype(x.dtype)
     else:
         head, rest = _extended_log(base)
-        exponent, error = _exact_product(head, y)
+        exponent, error = exact_product(head, y)
         magnitude = exp(exponent, where(abs(exponent) < _exp_limit(x), y.multiply_add(rest, error), 0))
 
     # The cases of C's pow. An infinite y counts as an even integer.

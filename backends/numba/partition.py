@@ -1,166 +1,124 @@
-"""Choose the regions of a graph that become loops.
+"""Choose the regions of a graph.
 
-A loop runs over a *space*, the broadcast pattern of its nodes. Nodes that are joined by a variable of
-that whole pattern must have equal shapes, so they form a *family* that can share a loop. *Uniform* nodes,
-which hold a single element, ride along before or after a loop. Regions are consecutive runs of one
-schedule of the graph, so merging each into a node can never make a cycle.
+The nodes that a region cannot hold cut the graph into levels. Each level gives one run, which waits for
+nothing that waits for it, so merging a run into a node can never make a cycle.
 """
 
-import heapq
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from pytensor.graph.basic import Apply, Variable
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Sum
-from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.subtensor import AdvancedSubtensor
+from pytensor.tensor.type import discrete_dtypes
 
-type Space = tuple[bool, ...]
+from ofg.backends.numba.fusible import VIEWS, WRITES, is_uniform, number_inputs, refusal
+from ofg.backends.numba.scalar_ops import COSTLY
+from ofg.backends.numba.translate import Translation
+from ofg.graphs import dtype_of, is_zeros
 
-# A loop, its prologue and its epilogue each stop growing at this many operands. LLVM's time grows faster
-# than a loop's length, each array takes a buffer on the stack, and Numba allows 1,000 arguments.
-MAX_OPERANDS = 300
-_MAX_NODE_INPUTS = 32
-_DTYPES = {*discrete_dtypes, "float32", "float64"}
-
-
-def space_of(node: Apply) -> Space | None:
-    """The pattern that the node loops over, or None if it cannot be part of a region."""
-    variables = [*node.inputs, *node.outputs]
-    if not all(isinstance(v.type, DenseTensorType) and v.type.dtype in _DTYPES for v in variables):
-        return None
-    op = node.op
-    if len(node.inputs) > _MAX_NODE_INPUTS:
-        return None
-    if type(op) is Elemwise and len(node.outputs) == 1 and not op.destroy_map:
-        return node.outputs[0].type.broadcastable
-    if type(op) is Sum and op.acc_dtype in _DTYPES - {"bool"}:
-        truncates = op.acc_dtype in float_dtypes and op.dtype not in float_dtypes
-        return None if truncates else node.inputs[0].type.broadcastable
-    if type(op) is DimShuffle and is_uniform(node.inputs[0]):
-        return node.outputs[0].type.broadcastable
-    return None
+# A run stops growing here. LLVM's time grows faster than a loop's length, and Numba allows 1,000 arguments.
+MAX_OPERANDS = 700
 
 
-def is_uniform(variable: Variable) -> bool:
-    return all(variable.type.broadcastable)
+class Partition:
+    def __init__(self, nodes: Sequence[Apply], outputs: Sequence[Variable]) -> None:
+        self._nodes = nodes
+        self.fusible = {node for node in nodes if refusal(node) is None}
+        self._leave_numbers()
+        self._leave_writes(outputs)
+        # The variables that a node reads, looking through the views that its region would copy.
+        self.sources: dict[Apply, list[Variable]] = {}
+        for node in nodes:
+            self.sources[node] = list(dict.fromkeys(v for given in node.inputs for v in self.through_views(given)))
 
+    def through_views(self, variable: Variable) -> list[Variable]:
+        return self.sources[variable.owner] if self.is_view(variable.owner) else [variable]
 
-def partition(nodes: Sequence[Apply]) -> list[list[Apply]]:
-    """Order the nodes into runs, each of which is a possible loop or a single other node."""
-    return list(_Scheduler(nodes).runs())
+    def is_view(self, node: Apply | None) -> bool:
+        return node in self.fusible and isinstance(node.op, VIEWS)
 
-
-def _families(spaces: dict[Apply, Space]) -> dict[Apply, Apply]:
-    """For each looping node, the first node of its family."""
-    touching: dict[Variable, list[Apply]] = defaultdict(list)
-    joints = {}
-    for node, space in spaces.items():
-        variables = node.inputs if isinstance(node.op, Sum) else [*node.inputs, *node.outputs]
-        joints[node] = [variable for variable in variables if variable.type.broadcastable == space]
-        for variable in joints[node]:
-            touching[variable].append(node)
-    family: dict[Apply, Apply] = {}
-    for first in spaces:
-        stack = [first]
+    def _leave_numbers(self) -> None:
+        stack = [variable for node in self.fusible for variable in number_inputs(node)]
+        seen = set()
         while stack:
-            if (node := stack.pop()) not in family:
-                family[node] = first
-                stack.extend(other for variable in joints[node] for other in touching.pop(variable, ()))
-    return family
+            node = stack.pop().owner
+            if node is not None and node not in seen and not isinstance(node.op, Shape_i):
+                seen.add(node)
+                stack.extend(v for v in node.inputs if is_uniform(v) and dtype_of(v) in discrete_dtypes)
+        self.fusible -= seen
 
-
-class _Scheduler:
-    """List scheduling that puts each loop off as long as it can, so that it takes in as much as it can."""
-
-    def __init__(self, nodes: Sequence[Apply]) -> None:
-        self.order = {node: position for position, node in enumerate(nodes)}
-        self.nodes = nodes
-        spaces = {node: space for node in nodes if (space := space_of(node)) is not None}
-        self.uniform = {node for node, space in spaces.items() if all(space)}
-        self.spaces = {node: space for node, space in spaces.items() if node not in self.uniform}
-        self.family = _families(self.spaces)
-
-        self.users: dict[Apply, list[Apply]] = defaultdict(list)
-        self.waiting: Counter[Apply] = Counter()
-        self.family_waiting: Counter[Apply] = Counter()
-        for node in nodes:
-            for source in dict.fromkeys(variable.owner for variable in node.inputs):
-                if source in self.order:
-                    self.users[source].append(node)
-                    self.waiting[node] += 1
-                    if node in self.family and not self._streams(source, node):
-                        self.family_waiting[self.family[node]] += 1
-
-        self.ready_other: deque[Apply] = deque()
-        self.ready_uniform: deque[Apply] = deque()
-        self.ready_looping: dict[Apply, list[int]] = defaultdict(list)
-        self.candidates: list[tuple[bool, int, int]] = []
-        for node in nodes:
-            if not self.waiting[node]:
-                self._make_ready(node)
+    def _leave_writes(self, outputs: Sequence[Variable]) -> None:
+        """Keep a write only where it cannot broadcast at run time, and stock would not simply work in place."""
+        if not any(isinstance(node.op, (*WRITES, AdvancedSubtensor)) for node in self.fusible):
+            return
+        whole = Translation([], [node for node in self._nodes if node in self.fusible], outputs)
+        self.fusible -= {node for node, value, target in whole.assumed if not whole.lengths.is_like(value, target)}
+        uses = Counter([*outputs, *(variable for node in self._nodes for variable in node.inputs)])
+        for node in (node for node in self._nodes if isinstance(node.op, WRITES) and not is_zeros(node.inputs[0])):
+            base = node.inputs[0]
+            is_fresh = base.owner in self.fusible and not self.is_view(base.owner) and uses[base] == 1
+            if not is_fresh or getattr(node.op, "set_instead_of_inc", False):
+                self.fusible.discard(node)
 
     def runs(self) -> Iterator[list[Apply]]:
-        while True:
-            prologue: list[Apply] = []
-            while self.ready_other or self.ready_uniform:
-                yield from ([node] for node in prologue)
-                prologue = []
-                if self.ready_other:
-                    yield [self._finish(self.ready_other.popleft())]
-                else:
-                    prologue = self._next_uniform()
-            if not (loop := self._next_loop()):
-                yield from ([node] for node in prologue)
-                return
-            yield prologue + loop + self._next_uniform()
+        """Each run that is worth a region, without its views, in an order that they can be merged in."""
+        work = [node for node in self._nodes if not self.is_view(node)]
+        earliest: dict[Apply, int] = {}
+        for node in work:
+            owners = [source.owner for source in self.sources[node] if source.owner]
+            crossings = (earliest[o] + (o in self.fusible and node not in self.fusible) for o in owners)
+            earliest[node] = max(crossings, default=0)
+        last = max(earliest.values(), default=0)
+        latest = dict.fromkeys(work, last)
+        for node in reversed(work):
+            level = latest[node] if node in self.fusible else earliest[node] - 1
+            for owner in (source.owner for source in self.sources[node] if source.owner):
+                latest[owner] = min(latest[owner], level)
 
-    def _next_uniform(self) -> list[Apply]:
-        nodes, size = [], 0
-        while self.ready_uniform and size < MAX_OPERANDS:
-            nodes.append(self._finish(self.ready_uniform.popleft()))
-            size += len(nodes[-1].inputs)
-        return nodes
+        arrivals = defaultdict(list)
+        for node in (node for node in work if node in self.fusible):
+            arrivals[earliest[node]].append(node)
+        order, ready = {node: position for position, node in enumerate(work)}, list[Apply]()
+        for level in range(last + 1):
+            ready = sorted(ready + arrivals[level], key=order.__getitem__)
+            taken = self._with_neighbours({node for node in ready if latest[node] == level}, ready)
+            yield from filter(self._gains, self._cut([node for node in ready if node in taken]))
+            ready = [node for node in ready if node not in taken]
 
-    def _streams(self, source: Apply, user: Apply) -> bool:
-        """Whether `user` can take each element of `source` within the same loop."""
-        return self.family.get(source) is self.family[user] and not isinstance(source.op, Sum)
+    def _with_neighbours(self, needed: set[Apply], ready: Sequence[Apply]) -> set[Apply]:
+        """What must run now, and what is cheaper now because it touches the same arrays. The rest can wait."""
+        touching: dict[Variable, list[Apply]] = defaultdict(list)
+        for node in ready:
+            for variable in [*self.sources[node], *node.outputs]:
+                touching[variable].append(node)
+        available, taken, stack = set(ready), set[Apply](), list(needed)
+        while stack:
+            if (node := stack.pop()) not in taken:
+                taken.add(node)
+                stack.extend(source.owner for source in self.sources[node] if source.owner in available)
+                for variable in (v for v in [*self.sources[node], *node.outputs] if not is_uniform(v)):
+                    stack.extend(touching.pop(variable, ()))
+        return taken
 
-    def _next_loop(self) -> list[Apply]:
-        ready: list[int] = []
-        while self.candidates and not ready:
-            ready = self.ready_looping[self.nodes[heapq.heappop(self.candidates)[-1]]]
-        loop, size = [], 0
-        while ready and size < MAX_OPERANDS:
-            loop.append(self.nodes[heapq.heappop(ready)])
-            size += len(loop[-1].inputs)
-            if not isinstance(loop[-1].op, Sum):
-                self._finish(loop[-1])
-        for node in loop:
-            if isinstance(node.op, Sum):  # complete only once the loop has ended
-                self._finish(node)
-        if ready:
-            self._offer(self.family[loop[0]])
-        return loop
+    def _cut(self, run: Sequence[Apply]) -> Iterator[list[Apply]]:
+        part, size = list[Apply](), 0
+        for node in run:
+            if size >= MAX_OPERANDS:
+                yield part
+                part, size = [], 0
+            part.append(node)
+            size += len(self.sources[node])
+        yield part
 
-    def _finish(self, node: Apply) -> Apply:
-        for user in self.users[node]:
-            self.waiting[user] -= 1
-            if user in self.family and not self._streams(node, user):
-                self.family_waiting[self.family[user]] -= 1
-                self._offer(self.family[user])
-            if not self.waiting[user]:
-                self._make_ready(user)
-        return node
-
-    def _make_ready(self, node: Apply) -> None:
-        if node in self.family:
-            heapq.heappush(self.ready_looping[self.family[node]], self.order[node])
-            self._offer(self.family[node])
-        else:
-            (self.ready_uniform if node in self.uniform else self.ready_other).append(node)
-
-    def _offer(self, family: Apply) -> None:
-        # A family that can run whole goes first. If one must be split, a small space is the cheapest.
-        rank = self.spaces[family].count(False)
-        heapq.heappush(self.candidates, (self.family_waiting[family] > 0, rank, self.order[family]))
+    def _gains(self, run: Sequence[Apply]) -> bool:
+        """A lone reduction or plain arithmetic is left to PyTensor, whose loops LLVM vectorizes as well."""
+        looping = {node for node in run if not all(map(is_uniform, [*node.inputs, *node.outputs]))}
+        for node in looping:
+            if isinstance(node.op, Elemwise) and type(node.op.scalar_op) in COSTLY:
+                return True
+            for source in (source for source in self.sources[node] if source.owner in looping):
+                if not is_uniform(source) and not (isinstance(node.op, Elemwise) and isinstance(source.owner_op, Elemwise)):
+                    return True
+        return False

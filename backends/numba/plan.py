@@ -1,148 +1,164 @@
-"""A region as a loop: what is computed before it, for each element, and after it. Nothing here needs LLVM."""
+"""A region as loops over memory. A plan is plain data: it needs no LLVM, and its text is its cache key.
 
-from collections.abc import Sequence
+A *sweep* is one loop nest: it loads elements, computes in registers, and stores or accumulates. A *phase*
+cuts some dimensions into tiles and runs its sweeps on one tile at a time, so what they hand to each other
+stays in cache. Everything refers to everything else by position.
+"""
+
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, auto
+from typing import Any, Literal
 
-import numpy as np
-from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.scalar.basic import ScalarOp, identity
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.math import Sum
+from pytensor.scalar.basic import ScalarOp
 
-from ofg.backends.numba.partition import is_uniform, space_of
-
-# For each axis of the loop, the axis of an array that runs along it, or None where the array broadcasts.
-type Axes = tuple[int | None, ...]
+# An integer that is known before any loop runs: a length, an index or an offset.
+type Number = int
+type Formula = tuple[Any, ...]  # how to compute one: a name, then its operands
+type Combine = Literal["set", "add", "multiply", "max", "min"]
 
 
-class Stage(IntEnum):
-    BEFORE = 0
-    LOOP = 1
-    AFTER = 2
+class Problem(Enum):
+    """What a kernel can refuse to do."""
+
+    LENGTHS = (
+        ValueError,
+        "Operands have different lengths where their shapes must match. Runtime broadcasting not allowed: "
+        "an axis broadcasts only if its static length is 1.",
+    )
+    SHAPE = AssertionError, "SpecifyShape: an axis does not have the length that was specified."
+    NEGATIVE = ValueError, "A length or a split size is negative."
+    SPLIT = ValueError, "The split sizes are not one for each piece, or do not sum to the length of the axis."
+    EMPTY = ValueError, "An empty axis has no maximum or minimum."
+    INDEX = IndexError, "An index is out of bounds for its axis."
+    TOO_BIG = ValueError, "The broadcast result is too big for an array."
+    MEMORY = MemoryError, "There is not enough memory for a temporary array."
+
+    @property
+    def status(self) -> int:
+        """The kernel's return value. Those above zero are Numba's, from a function called lane by lane."""
+        return -100 - list(Problem).index(self)
 
 
 @dataclass(frozen=True)
-class Literal:
+class Check:
+    left: Number
+    relation: Literal["==", "<="]
+    right: Number
+    problem: Problem
+
+
+class Place(Enum):
+    ARGUMENT = auto()
+    RESULT = auto()
+    TEMPORARY = auto()
+    TILE = auto()  # holds only the current tile of its phase
+    LITERAL = auto()
+    NUMBER = auto()  # a length, read as a value
+
+
+@dataclass(frozen=True)
+class Buffer:
+    place: Place
+    position: int  # among the arguments, the results or the numbers
+    dtype: str
+    shape: tuple[Number, ...]
+    dims: tuple[int | None, ...]
+    starts_as: Combine  # it is filled with the identity of this, unless it is "set"
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An axis that is indexed by the elements of another operand."""
+
+    index: int
+    axis: int | None
+    step: int
+    length: Number
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A buffer as a sweep sees it: its first element, and for each dimension an axis and a step along it."""
+
+    buffer: int
+    starts: tuple[Number, ...]
+    along: tuple[tuple[int, int] | None, ...]
+    lookups: tuple[Lookup, ...]
+
+    @property
+    def is_uniform(self) -> bool:
+        return not self.lookups and not any(self.along)
+
+
+@dataclass(frozen=True)
+class Constant:
     data: bytes
 
 
 @dataclass(frozen=True)
 class Load:
-    argument: int
-    axes: Axes
+    operand: int
 
 
 @dataclass(frozen=True)
 class Compute:
     op: ScalarOp
-    operands: tuple[int, ...]
+    steps: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Total:
-    """The sum of an operand over the whole loop."""
+class Pick:
+    """One of several outputs."""
 
-    operand: int
-    accumulator: str
-
-
-@dataclass(frozen=True)
-class PartialSum:
-    """The sum of an operand over some axes. It is an array, so it can only be a result."""
-
-    operand: int
-    accumulator: str
+    step: int
+    output: int
 
 
 @dataclass(frozen=True)
 class Step:
-    """One value. Steps refer to earlier ones by position."""
-
-    action: Literal | Load | Compute | Total | PartialSum
+    action: Constant | Load | Compute | Pick
     dtype: str
-    stage: Stage
 
 
 @dataclass(frozen=True)
-class Result:
-    """A new C-ordered array. Axes of it that the loop does not run along have length 1."""
-
+class Store:
     step: int
-    ndim: int
-    axes: Axes
+    operand: int
+    combine: Combine
 
 
 @dataclass(frozen=True)
-class LoopPlan:
-    rank: int
+class Sweep:
+    dims: tuple[int, ...]
+    operands: tuple[Operand, ...]
     steps: tuple[Step, ...]
-    results: tuple[Result, ...]
-
-    def at(self, stage: Stage) -> dict[int, Step]:
-        return {position: step for position, step in enumerate(self.steps) if step.stage is stage}
-
-    def actions[A](self, kind: type[A], stage: Stage) -> dict[int, A]:
-        return {i: step.action for i, step in self.at(stage).items() if isinstance(step.action, kind)}
+    stores: tuple[Store, ...]
 
 
-def plan_loop(inputs: Sequence[Variable], nodes: Sequence[Apply], outputs: Sequence[Variable]) -> LoopPlan:
-    """Plan a region, given as sorted nodes. Its arrays may come in through DimShuffles."""
-    planner = _Planner(inputs, nodes)
-    for node in nodes:
-        planner.add(node)
-    results = tuple(planner.result(output) for output in outputs)
-    return LoopPlan(len(planner.loop_axes), tuple(planner.steps), results)
+@dataclass(frozen=True)
+class Phase:
+    tiled: tuple[int, ...]
+    sweeps: tuple[Sweep, ...]
+
+    @property
+    def buffers(self) -> list[int]:
+        return sorted({operand.buffer for sweep in self.sweeps for operand in sweep.operands})
 
 
-class _Planner:
-    def __init__(self, inputs: Sequence[Variable], nodes: Sequence[Apply]) -> None:
-        (space,) = {space for node in nodes if (space := space_of(node)) is not None and not all(space)}
-        self.loop_axes = [axis for axis, broadcasts in enumerate(space) if not broadcasts]
-        self.steps: list[Step] = []
-        self.computed: dict[Variable, int] = {}
-        # For each view of an argument: which argument, and which of its axes each of the view's is.
-        self.views: dict[Variable, tuple[int, list[int | None]]] = {
-            variable: (position, list(range(variable.type.ndim))) for position, variable in enumerate(inputs)
-        }
+@dataclass(frozen=True)
+class Plan:
+    argument_ranks: tuple[int, ...]
+    numbers: tuple[Formula, ...]
+    checks: tuple[Check, ...]
+    extents: tuple[Number, ...]  # of each dimension
+    buffers: tuple[Buffer, ...]
+    phases: tuple[Phase, ...]
 
-    def add(self, node: Apply) -> None:
-        op, (output,) = node.op, node.outputs
-        if isinstance(op, DimShuffle) and node.inputs[0] in self.views:
-            argument, axes = self.views[node.inputs[0]]
-            self.views[output] = argument, [None if axis == "x" else axes[axis] for axis in op.new_order]
-            return
-        operands = tuple(map(self.step_of, node.inputs))
-        if isinstance(op, DimShuffle):
-            self.computed[output] = operands[0]
-        elif not isinstance(op, Sum):
-            stage = max(self.steps[operand].stage for operand in operands)
-            self._append(output, Compute(op.scalar_op, operands), stage)
-        elif is_uniform(node.inputs[0]):
-            self._append(output, Compute(identity, operands), self.steps[operands[0]].stage)
-        else:
-            kind = Total if is_uniform(output) else PartialSum
-            self._append(output, kind(operands[0], str(op.acc_dtype)), Stage.AFTER)
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [sweep for phase in self.phases for sweep in phase.sweeps]
 
-    def step_of(self, variable: Variable) -> int:
-        if variable in self.computed:
-            return self.computed[variable]
-        if isinstance(variable, Constant):
-            return self._append(variable, Literal(np.asarray(variable.data).tobytes()), Stage.BEFORE)
-        argument, axes = self.views[variable]
-        if is_uniform(variable):
-            return self._append(variable, Load(argument, (None,) * len(self.loop_axes)), Stage.BEFORE)
-        along = tuple(None if variable.type.broadcastable[axis] else axes[axis] for axis in self.loop_axes)
-        return self._append(variable, Load(argument, along), Stage.LOOP)
-
-    def result(self, output: Variable) -> Result:
-        axes = [axis for axis, broadcasts in enumerate(output.type.broadcastable) if not broadcasts]
-        summed = output.owner.op.axis if isinstance(output.owner_op, Sum) and axes else ()
-        remaining = iter(axes)
-        along = tuple(None if axis in summed else next(remaining, None) for axis in self.loop_axes)
-        return Result(self.step_of(output), output.type.ndim, along)
-
-    def _append(self, variable: Variable, action: Literal | Load | Compute | Total | PartialSum, stage: Stage) -> int:
-        self.computed[variable] = len(self.steps)
-        self.steps.append(Step(action, variable.type.dtype, stage))
-        return self.computed[variable]
+    @property
+    def results(self) -> list[Buffer]:
+        return sorted((b for b in self.buffers if b.place is Place.RESULT), key=lambda buffer: buffer.position)

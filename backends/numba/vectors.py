@@ -4,24 +4,21 @@ No operation carries a fast-math flag. Even contraction is unsafe in a user's gr
 `a * b - maximum(a * b, c)` with a rounding error that `exp` can blow up. Code asks for `multiply_add`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
+from ofg.backends.numba.machine import Code, Int, Integer, as_value
+
 type Operand = Vector | float
 
 BOOL = np.dtype(bool)
 _INT32 = ir.IntType(32)
-
-
-def numba_type(dtype: DTypeLike) -> Any:
-    return numba.from_dtype(np.dtype(dtype))
 
 
 def element_type(dtype: np.dtype, in_memory: bool = False) -> ir.Type:
@@ -34,9 +31,16 @@ def element_type(dtype: np.dtype, in_memory: bool = False) -> ir.Type:
 class Lanes:
     """Where vectors are emitted, and how many elements each holds."""
 
-    builder: Any
+    code: Code
     width: int
     has_fma: bool
+
+    @property
+    def builder(self) -> Any:
+        return self.code.builder
+
+    def on(self, code: Code, width: int) -> "Lanes":
+        return replace(self, code=code, width=width)
 
     def type_of(self, dtype: np.dtype, in_memory: bool = False) -> ir.VectorType:
         return ir.VectorType(element_type(dtype, in_memory), self.width)
@@ -47,23 +51,22 @@ class Lanes:
         values = np.broadcast_to(np.asarray(value).astype(dtype), self.width).tolist()
         return Vector(self, ir.Constant(self.type_of(dtype), values), dtype)
 
-    def splat(self, scalar: ir.Value, dtype: np.dtype) -> "Vector":
-        blank = ir.Constant(self.type_of(dtype), None)
-        first = self.builder.insert_element(blank, scalar, _INT32(0))
-        everywhere = ir.Constant(ir.VectorType(_INT32, self.width), None)
-        return Vector(self, self.builder.shuffle_vector(first, blank, everywhere), dtype)
+    def of(self, singles: Sequence["Vector"]) -> "Vector":
+        value = ir.Constant(self.type_of(singles[0].dtype), None)
+        for lane, single in enumerate(singles):
+            value = self.builder.insert_element(value, single.lane(0), _INT32(lane))
+        return Vector(self, value, singles[0].dtype)
 
-    def scratch(self, dtype: np.dtype) -> ir.Value:
-        """A pointer to the first element of room for one vector, which starts out as zeros."""
-        with self.builder.goto_entry_block():
-            room = self.builder.alloca(self.type_of(dtype, in_memory=True))
-            self.constant(0, dtype).store(room)
-            return self.builder.bitcast(room, element_type(dtype, in_memory=True).as_pointer())
+    def splat(self, single: "Vector") -> "Vector":
+        return single.shuffled([0] * self.width)
 
-    def load(self, address: ir.Value, dtype: np.dtype) -> "Vector":
-        pointer = self.builder.bitcast(address, self.type_of(dtype, in_memory=True).as_pointer())
-        stored = Vector(self, self.builder.load(pointer, align=dtype.itemsize), _stored_as(dtype))
-        return stored.astype(dtype)
+    def of_int(self, number: Integer, dtype: DTypeLike) -> "Vector":
+        single, words = self.on(self.code, 1), np.dtype("int64")
+        return self.splat(Vector(single, self.builder.bitcast(as_value(number), single.type_of(words)), words).astype(dtype))
+
+    def load(self, address: Integer, dtype: np.dtype) -> "Vector":
+        pointer = self.code.pointer(address, self.type_of(dtype, in_memory=True))
+        return Vector(self, self.builder.load(pointer, align=1), _stored_as(dtype)).astype(dtype)
 
 
 def _stored_as(dtype: np.dtype) -> np.dtype:
@@ -133,6 +136,18 @@ class Vector:
         function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
         return Vector(self.lanes, self.builder.call(function, operands), self.dtype)
 
+    def from_libm(self, name: str) -> "Vector":
+        """A function of the C library, on each lane in turn and in float64."""
+        code, double, size = self.lanes.code, np.dtype("float64"), 8 * self.lanes.width
+        single, room = self.lanes.on(code, 1), code.stack(size)
+        signature = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        self.astype(double).store(room)
+        with code.loop(size, 8) as offset:
+            result = self.builder.call(function, [single.load(room + offset, double).lane(0)])
+            self.builder.store(result, code.pointer(room + offset, result.type))
+        return self.lanes.load(room, double).astype(self.dtype)
+
     def multiply_add(self, factor: Operand, term: Operand) -> "Vector":
         """`self * factor + term`, rounded once where the processor can."""
         return self.intrinsic("fma", factor, term) if self.lanes.has_fma else self * factor + term
@@ -173,9 +188,41 @@ class Vector:
     def lane(self, index: int) -> ir.Value:
         return self.builder.extract_element(self.value, _INT32(index))
 
-    def store(self, address: ir.Value) -> None:
+    def shuffled(self, order: Sequence[int]) -> "Vector":
+        mask = ir.Constant(ir.VectorType(_INT32, len(order)), list(order))
+        lanes = self.lanes.on(self.lanes.code, len(order))
+        return Vector(lanes, self.builder.shuffle_vector(self.value, self.value, mask), self.dtype)
+
+    def halves(self) -> tuple["Vector", "Vector"]:
+        order = range(self.lanes.width)
+        return self.shuffled(order[: len(order) // 2]), self.shuffled(order[len(order) // 2 :])
+
+    def as_int(self) -> Int:
+        return Int(self.builder, self.astype("int64").lane(0))
+
+    def any(self) -> Int:
+        mask = self.builder.bitcast(self.value, ir.IntType(self.lanes.width))
+        return Int(self.builder, self.builder.icmp_unsigned("!=", mask, mask.type(0)))
+
+    def store(self, address: Integer) -> None:
         stored = self.astype(_stored_as(self.dtype)).value
-        self.builder.store(stored, self.builder.bitcast(address, stored.type.as_pointer()), self.dtype.itemsize)
+        self.builder.store(stored, self.lanes.code.pointer(address, stored.type), align=1)
+
+
+class Slot:
+    """A vector that changes as the code runs."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._model = initial
+        with initial.builder.goto_entry_block():
+            self._pointer = initial.builder.alloca(initial.value.type)
+        self.set(initial)
+
+    def get(self) -> Vector:
+        return replace(self._model, value=self._model.builder.load(self._pointer))
+
+    def set(self, vector: Vector) -> None:
+        self._model.builder.store(vector.value, self._pointer)
 
 
 def where(condition: Vector, if_true: Operand, if_false: Operand) -> Vector:
@@ -183,3 +230,22 @@ def where(condition: Vector, if_true: Operand, if_false: Operand) -> Vector:
     assert isinstance(model, Vector), "one branch has to give the dtype"
     chosen = condition.builder.select(condition.value, model.like(if_true).value, model.like(if_false).value)
     return Vector(condition.lanes, chosen, model.dtype)
+
+
+def patched(usual: Vector, condition: Vector, other: Callable[[], Vector], is_rare: bool = True) -> Vector:
+    """`where(condition, other(), usual)`, which skips `other` unless some lane needs it."""
+    result = Slot(usual)
+    with usual.lanes.code.when(condition.any(), likely=False if is_rare else None):
+        result.set(where(condition, other(), usual))
+    return result.get()
+
+
+def maximum(x: Vector, y: Vector) -> Vector:
+    """NaN if either is. Only a comparison and an `or` depend on `x`, which suits a running maximum."""
+    larger = where(y > x, y, x)
+    return larger.nan_where(y.differs(y)) if x.is_float else larger
+
+
+def minimum(x: Vector, y: Vector) -> Vector:
+    smaller = where(y < x, y, x)
+    return smaller.nan_where(y.differs(y)) if x.is_float else smaller

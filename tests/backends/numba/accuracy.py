@@ -14,6 +14,21 @@ def log1mexp(x):
     return mp.log1p(-mp.exp(x)) if x < -1 else mp.log(-mp.expm1(x))
 
 
+def erfcx(x):
+    return mp.exp(x * x) * mp.erfc(x) if x < 1e9 else (1 - 0.5 / x**2) / (x * mp.sqrt(mp.pi))
+
+
+def digamma(x):
+    return mp.digamma(x) if x > 0 else mp.digamma(1 - x) - mp.pi * mp.cospi(x) / mp.sinpi(x)
+
+
+def magnitude(name, x, exact):
+    """What the error is measured against. Among the zeros on the negative axis, that is not the result alone."""
+    if x < 0 and name in ("gammaln", "digamma"):
+        return max(abs(exact), 1, digamma(1 - x) if name == "digamma" else 0)
+    return exact
+
+
 # name: (PyTensor's function, mpmath's, the open domain of the first argument)
 FUNCTIONS = {
     "exp": (pt.exp, mp.exp, (-800, 800)),
@@ -24,6 +39,13 @@ FUNCTIONS = {
     "sigmoid": (pt.sigmoid, lambda x: 1 / (1 + mp.exp(-x)), (-800, 800)),
     "softplus": (pt.softplus, lambda x: mp.log1p(mp.exp(x)), (-800, 800)),
     "tanh": (pt.tanh, mp.tanh, (-800, 800)),
+    "erf": (pt.erf, mp.erf, (-800, 800)),
+    "erfc": (pt.erfc, mp.erfc, (-800, 800)),
+    "erfcx": (pt.erfcx, erfcx, (-800, np.inf)),
+    "sin": (pt.sin, mp.sin, (-np.inf, np.inf)),
+    "cos": (pt.cos, mp.cos, (-np.inf, np.inf)),
+    "gammaln": (pt.gammaln, lambda x: mp.loggamma(x).real, (-1e5, np.inf)),
+    "digamma": (pt.digamma, digamma, (-1e5, np.inf)),
     "pow": (pt.pow, mp.power, (0, np.inf)),
 }
 
@@ -44,12 +66,17 @@ def sample(name, dtype, size):
     magnitudes = signs * np.exp(rng.uniform(lowest, highest, size))
     spread = [
         rng.uniform(-3, 3, size),
+        rng.uniform(-8, 8, size),
         rng.uniform(-40, 40, size),
         rng.uniform(lowest - 1, highest + 1, size),
     ]
+    if name in ("sin", "cos"):
+        spread.append(np.round(np.exp(rng.uniform(0, 16, size))) * (np.pi / 2))
     x = np.concatenate([magnitudes, near, 1 + near, -1 + near, *spread]).astype(dtype)
     low, high = FUNCTIONS[name][2]
     x = x[(x > low) & (x < high)]
+    if name in ("gammaln", "digamma"):
+        x = x[(x > 0) | (x != np.round(x))]
     if name != "pow":
         return [x]
     x = x[x != 1]
@@ -67,9 +94,10 @@ def worst_error(name, dtype, size):
     for got, *point in zip(compile_in_loop(function, dtype, len(arguments))(*arguments), *arguments, strict=True):
         exact = reference(*(mp.mpf(float(value)) for value in point))
         if abs(exact) > float(info.max):
-            error = 0 if got == np.inf else np.inf
+            error = 0 if got == mp.sign(exact) * np.inf else np.inf
         else:
-            unit = max(mp.ldexp(1, mp.frexp(exact)[1] - info.nmant - 1), float(info.smallest_subnormal))
+            scale = magnitude(name, mp.mpf(float(point[0])), exact)
+            unit = max(mp.ldexp(1, mp.frexp(scale)[1] - info.nmant - 1) * (scale != 0), float(info.smallest_subnormal))
             error = float(abs(mp.mpf(float(got)) - exact) / unit) if np.isfinite(got) else np.inf
         worst = max(worst, error)
     return worst

@@ -1,0 +1,207 @@
+"""Order a region's work into sweeps, and group the sweeps into phases that share tiles."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import pairwise
+from operator import or_
+
+from ofg.backends.numba.dataflow import (
+    Access,
+    Array,
+    Computed,
+    Dim,
+    Space,
+    Work,
+    Write,
+    indices_of,
+    operands_of,
+    space_of,
+)
+from ofg.backends.numba.scalar_ops import CHEAP
+from ofg.backends.numba.translate import Translation
+
+# A later sweep computes a value again if that takes so few cheap operations, and a single load.
+_MAX_REPEATED_OPS = 3
+
+
+@dataclass(eq=False)
+class Draft:
+    """A sweep. It loads whatever it reads and does not compute."""
+
+    space: Space
+    writes: list[Write]
+    computed: set[Computed] = field(default_factory=set)
+
+    def holds(self, access: Access) -> bool:
+        return access.array in self.computed and access.streams(self.space)
+
+    @property
+    def reads(self) -> Iterator[Access]:
+        works: list[Work] = [*self.computed, *self.writes]
+        for work in works:
+            yield from indices_of(work)
+            yield from (access for access in operands_of(work) if not self.holds(access))
+
+
+class Schedule:
+    def __init__(self, translation: Translation, results: Sequence[Array]) -> None:
+        self._translation, self._work = translation, translation.work
+        self._unite_dims()
+        spaces = sorted((work.dims for work in self._work), key=lambda dims: -len(space_of(dims)))
+        # The leading axes of the largest arrays come first.
+        self.dims = {dim: None for dims in spaces for dim in (dim.root for dim in dims if dim)}
+        self.order = {dim: position for position, dim in enumerate(self.dims)}
+
+        self._stored = set(results)
+        for work in self._work:
+            self._stored.update(index.array for index in indices_of(work))
+            self._stored.update(a.array for a in operands_of(work) if not a.streams(space_of(work.dims)))
+        self.sweeps = list(self._order_writes())
+        self._homes: dict[Computed, Draft] = {}
+        self._costs: dict[Computed, tuple[int, frozenset[Array]]] = {}
+        for work in self._work:
+            if isinstance(work, Computed):
+                self._estimate(work)
+        for sweep in self.sweeps:
+            self._pull_values(sweep)
+        self.phases = _Phases(self.sweeps, self.order).merged()
+
+    def _unite_dims(self) -> None:
+        # What flows from one array to another has the first claim. Loops that are merely as long come second.
+        for work in self._work:
+            for access in [*operands_of(work), *indices_of(work), *([work.target] if isinstance(work, Write) else [])]:
+                for dim, own in access.whole_axes:
+                    dim.unite(own)
+        by_length: dict[int, list[Dim]] = defaultdict(list)
+        for dim in (dim for work in self._work for dim in work.dims if dim):
+            others = by_length[self._translation.lengths.leader(dim.length)]
+            if not any(dim.root is other.root for other in others) and not any(map(dim.unite, others)):
+                others.append(dim)
+
+    def _store(self, array: Computed) -> Write:
+        itself = Access(self._translation.whole(array), array.dims)
+        return Write(array.dims, itself, itself, "set")
+
+    def _order_writes(self) -> Iterator[Draft]:
+        """List scheduling: a sweep takes every write of its space that is ready, and the longest chain leads."""
+        writes: list[Write] = []
+        waits: list[int] = []  # for each write, a bit for each one that must be complete first
+        needs: dict[Array, int] = {}
+        written_by: dict[Array, int] = defaultdict(int)
+        for work in self._work:
+            space = space_of(work.dims)
+            masks = [(needs if a.streams(space) else written_by)[a.array] for a in operands_of(work)]
+            mask = reduce(or_, [*masks, *(written_by[index.array] for index in indices_of(work))])
+            if isinstance(work, Computed):
+                needs[work] = mask
+            if isinstance(work, Write) or work in self._stored:
+                write = work if isinstance(work, Write) else self._store(work)
+                written_by[write.target.array] |= 1 << len(writes)
+                writes.append(write)
+                waits.append(mask)
+        heights = [0] * len(writes)
+        for later in reversed(range(len(writes))):
+            for earlier in (i for i in range(later) if waits[later] >> i & 1):
+                heights[earlier] = max(heights[earlier], heights[later] + 1)
+
+        spaces, pending, done = [space_of(write.dims) for write in writes], list(range(len(writes))), 0
+        while pending:
+            ready = [i for i in pending if not waits[i] & ~done]
+            space = spaces[min(ready, key=lambda i: (bool(spaces[i]), -heights[i], len(spaces[i])))]
+            taken = [i for i in ready if spaces[i] == space]
+            done |= sum(1 << i for i in taken)
+            pending = [i for i in pending if not done >> i & 1]
+            yield Draft(space, [writes[i] for i in taken])
+
+    def _estimate(self, array: Computed) -> None:
+        """Record what the value costs to compute again, if that is no more than keeping it would."""
+        if type(array.op) not in CHEAP or indices_of(array) or array in self._stored:
+            return
+        space, n_ops, loads = space_of(array.dims), 1, frozenset[Array]()
+        for access in array.operands:
+            if isinstance(access.array, Computed) and access.array in self._costs:
+                n_ops, loads = n_ops + self._costs[access.array][0], loads | self._costs[access.array][1]
+            elif space_of(d for d, axis in zip(access.dims, access.view.axes, strict=True) if axis.source is not None) == space:
+                loads |= {access.array}
+        if n_ops <= _MAX_REPEATED_OPS and len(loads) <= 1:
+            self._costs[array] = n_ops, loads
+
+    def _pull_values(self, sweep: Draft) -> None:
+        stack = [write.value for write in sweep.writes]
+        while stack:
+            array = (access := stack.pop()).array
+            if not isinstance(array, Computed) or array in sweep.computed or not access.streams(sweep.space):
+                continue
+            # One of several outputs is at home where they all were computed.
+            source = array.operands[0].array if isinstance(array.op, int) else array
+            assert isinstance(source, Computed)
+            home = self._homes.setdefault(source, sweep) if source is array else self._homes.get(source, sweep)
+            if home is sweep or array in self._costs:
+                sweep.computed.add(array)
+                stack.extend(array.operands)
+            elif array not in self._stored:
+                self._stored.add(array)
+                home.computed.add(array)
+                home.writes.append(self._store(array))
+
+
+@dataclass(eq=False)
+class Group:
+    """Sweeps that run tile by tile. Both masks have a bit for each sweep."""
+
+    tiled: Space
+    members: int
+    upstream: int
+
+
+class _Phases:
+    def __init__(self, sweeps: Sequence[Draft], order: dict[Dim, int]) -> None:
+        self._sweeps, self._order = sweeps, order
+        writers: dict[Array, list[tuple[int, Space]]] = defaultdict(list)
+        for position, sweep in enumerate(sweeps):
+            for write in sweep.writes:
+                writers[write.target.array].append((position, write.target.aligned))
+        # For a writer and a reader, the dimensions along which a tile needs only the same tile.
+        self._shared: dict[tuple[int, int], Space] = {}
+        self._groups: list[Group] = []
+        for reader, sweep in enumerate(sweeps):
+            upstream = 0
+            for access in sweep.reads:
+                for writer, aligned in writers[access.array]:
+                    self._shared[writer, reader] = self._shared.get((writer, reader), aligned) & aligned & access.aligned
+                    upstream |= 1 << writer | self._groups[writer].upstream
+            self._groups.append(Group(sweep.space, 1 << reader, upstream))
+
+    def merged(self) -> list[tuple[Space, list[Draft]]]:
+        # Passes over one space have the most to gain, the largest spaces first.
+        by_space: dict[Space, list[int]] = defaultdict(list)
+        for position, sweep in enumerate(self._sweeps):
+            by_space[sweep.space].append(position)
+        for space in sorted(by_space, key=len, reverse=True):
+            for pair in pairwise(by_space[space]):
+                self._merge(*pair, may_drop_rows=True)
+        for pair in sorted(self._shared, key=lambda pair: (-len(self._shared[pair]), pair)):
+            self._merge(*pair, may_drop_rows=False)
+        groups = sorted(dict.fromkeys(self._groups), key=lambda group: (group.upstream & ~group.members).bit_count())
+        return [(g.tiled, [sweep for i, sweep in enumerate(self._sweeps) if g.members >> i & 1]) for g in groups]
+
+    def _merge(self, first: int, second: int, may_drop_rows: bool) -> None:
+        ends = self._groups[first], self._groups[second]
+        if ends[0] is ends[1] or not ends[0].tiled & ends[1].tiled:
+            return
+        members, upstream = ends[0].members | ends[1].members, ends[0].upstream | ends[1].upstream
+        between = [g for g in self._groups if g.members & upstream and g.upstream & members]
+        parts = {*ends, *between}
+        members = sum(part.members for part in parts)
+        inner = [dims for (writer, reader), dims in self._shared.items() if members >> writer & members >> reader & 1]
+        tiled = frozenset.intersection(*(part.tiled for part in parts), *inner)
+        rows = min(ends[0].tiled | ends[1].tiled, key=self._order.__getitem__)
+        if not tiled or not (may_drop_rows or rows in tiled):
+            return
+        whole = Group(tiled, members, upstream)
+        self._groups = [whole if group in parts else group for group in self._groups]
+        for group in self._groups:
+            if group.upstream & members:
+                group.upstream |= members | upstream

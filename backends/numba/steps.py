@@ -1,0 +1,65 @@
+"""Emit the arithmetic of a sweep, for one vector of elements."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+from llvmlite import ir
+
+from ofg.backends.numba import elementary
+from ofg.backends.numba.frame import Frame, Signature, signature_of
+from ofg.backends.numba.machine import CELL, WORD, Int, Integer, as_value
+from ofg.backends.numba.plan import Compute, Constant, Load, Pick, Sweep
+from ofg.backends.numba.scalar_ops import vector_form
+from ofg.backends.numba.vectors import Lanes, Vector
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`stop_unless_zero` ends the kernel with a status."""
+
+    sweep: Sweep
+    lanes: Lanes
+    frame: Frame
+    frame_address: Int
+    stop_unless_zero: Callable[[Integer], None]
+
+    def emit(self, load: Callable[[int], Vector], n_valid: Integer) -> list[Any]:
+        """The value of each step."""
+        steps, values = self.sweep.steps, list[Any]()
+        bases = {
+            step.action.steps[0]
+            for step in steps
+            if isinstance(step.action, Compute) and type(step.action.op) is ps.Pow and step.dtype == "float64"
+        }
+        for step in steps:
+            match step.action:
+                case Constant(data):
+                    values.append(self.lanes.constant(np.frombuffer(data, step.dtype), step.dtype))
+                case Load(operand):
+                    values.append(load(operand))
+                case Pick(source, output):
+                    values.append(values[source][output])
+                case Compute(ps.Log(), (base,)) if base in bases and step.dtype == "float64":
+                    values.append(elementary.log_of_base(values[base].astype(step.dtype)))
+                case Compute(_, positions):
+                    signature, operands = signature_of(self.sweep, step), [values[i] for i in positions]
+                    form = vector_form(*signature)
+                    values.append(form(*operands) if form else self._call_by_lane(signature, operands, n_valid))
+        return values
+
+    def _call_by_lane(self, signature: Signature, operands: Sequence[Vector], n_valid: Integer) -> Vector:
+        """Hand one vector of each operand to a scalar function, and leave the rest of the loop in vectors."""
+        code, slot = self.lanes.code, self.lanes.width * CELL
+        slots = code.stack(slot * (1 + len(operands)))
+        for position, vector in enumerate([self.lanes.constant(0, signature[2]), *operands]):
+            vector.store(slots + position * slot)
+        function = code.read(self.frame_address, self.frame.lane_functions[signature])
+        # Numba's convention: where to return a value, where to describe an exception, then the arguments.
+        arguments = [code.stack(CELL), code.read(self.frame_address, Frame.EXCEPTION), slots, slot, n_valid]
+        pointer = code.pointer(function, ir.FunctionType(ir.IntType(32), [WORD] * len(arguments)))
+        status = code.builder.call(pointer, [as_value(argument) for argument in arguments])
+        self.stop_unless_zero(Int(code.builder, code.builder.sext(status, WORD)))
+        return self.lanes.load(slots, np.dtype(signature[2]))

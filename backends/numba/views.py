@@ -1,0 +1,47 @@
+"""Slicing, transposing and indexing as changes to a view, with NumPy's meaning."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ofg.backends.numba.dataflow import Axis, View
+from ofg.backends.numba.lengths import Lengths
+from ofg.backends.numba.plan import Number
+
+
+def narrowed(lengths: Lengths, view: View, position: int, first: Number, length: Number, step: int = 1) -> View:
+    axis, starts = view.axes[position], list(view.starts)
+    if (first, length, step) == (lengths.zero, axis.length, 1):
+        return view
+    if axis.source is not None:
+        starts[axis.source] = lengths.advance(starts[axis.source], first, axis.step)
+    axes = (*view.axes[:position], Axis(length, axis.source, axis.step * step), *view.axes[position + 1 :])
+    return View(view.array, tuple(starts), axes)
+
+
+def indexed(lengths: Lengths, view: View, entries: Sequence[slice | Number]) -> View:
+    """Basic indexing. A slice holds numbers for its bounds, and a plain integer for its step."""
+    for position, entry in enumerate(entries):
+        length = view.axes[position].length
+        if isinstance(entry, slice):
+            step = entry.step or 1
+            view = narrowed(lengths, view, position, *lengths.slice(length, entry.start, entry.stop, step), step)
+        else:
+            view = narrowed(lengths, view, position, lengths.index(length, entry), lengths.one)
+    dropped = {position for position, entry in enumerate(entries) if not isinstance(entry, slice)}
+    return replace(view, axes=tuple(axis for position, axis in enumerate(view.axes) if position not in dropped))
+
+
+def shuffled(lengths: Lengths, view: View, order: Sequence[int | str]) -> View:
+    """As DimShuffle: "x" is a new axis, and an axis that is left out must have length 1."""
+    for position, axis in enumerate(view.axes):
+        if position not in order:
+            lengths.require_equal(axis.length, lengths.one)
+    return replace(view, axes=tuple(view.axes[i] if isinstance(i, int) else Axis(lengths.one) for i in order))
+
+
+def looked_up(view: View, positions: Sequence[int], index_shape: Sequence[Number]) -> tuple[View, int]:
+    """The axes that index arrays at these positions leave, and where among them the indices' own begin."""
+    first = positions[0] if positions[-1] - positions[0] < len(positions) else 0
+    axes = [axis for position, axis in enumerate(view.axes) if position not in positions]
+    axes[first:first] = map(Axis, index_shape)
+    return replace(view, axes=tuple(axes)), first
