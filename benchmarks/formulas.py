@@ -13,7 +13,7 @@ import torch
 
 
 def library(source, **own):
-    shared = "exp log log1p tanh sin cos sqrt where".split()
+    shared = ["exp", "log", "log1p", "tanh", "sin", "cos", "sqrt", "where"]
     return SimpleNamespace(**{name: getattr(source, name) for name in shared}, **own)
 
 

@@ -1,7 +1,7 @@
 """Composite PyTensor ops with exact derivatives, compiled to SIMD loops."""
 
 from ofg import inlining, outlining, testing  # noqa: F401  (the first two register compiler passes)
-from ofg.backends import numba as _numba  # noqa: F401  (likewise)
+from ofg.backends.numba.explain import explain
 from ofg.gradients.indexing import inc_subtensor, set_subtensor
 from ofg.gradients.piecewise import piecewise
 from ofg.gradients.softmax import log_softmax, logaddexp, logsumexp, softmax
@@ -20,6 +20,7 @@ __all__ = [
     "connections",
     "disable",
     "enable",
+    "explain",
     "inc_subtensor",
     "jvp",
     "log_softmax",

@@ -47,6 +47,12 @@ def current(fgraph: FunctionGraph) -> Compilation | None:
     return getattr(compat.get_active_mode(fgraph), "ofg_compilation", None)
 
 
-def begin(fgraph: FunctionGraph) -> None:
+def was_applied(fgraph: FunctionGraph) -> bool:
+    """Like `current`, but also once compiling is over."""
+    return hasattr(fgraph, "had_ofg_passes")
+
+
+def begin(fgraph: Any) -> None:
+    fgraph.had_ofg_passes = True
     if current(fgraph) is None:
         compat.set_active_mode(fgraph, Compilation(compat.get_active_mode(fgraph)).mode)

@@ -44,7 +44,10 @@ def fit_ratio(kernel, end, degrees, spacing=lambda t: t):
 
 
 def ratio_tables(name, comment, kernel, end, float64, float32, **options):
-    fits = {np.float64: fit_ratio(kernel, end, float64, **options), np.float32: fit_ratio(kernel, end, float32, **options)}
+    fits = {
+        np.float64: fit_ratio(kernel, end, float64, **options),
+        np.float32: fit_ratio(kernel, end, float32, **options),
+    }
     lines = ["", f"# {comment}", f"{name} = {{"]
     for dtype, parts in fits.items():
         lines.append(f'    "{dtype.__name__}": (')
@@ -160,7 +163,14 @@ def render():
         ),
         "",
         "# The rest are ratios: a numerator, then a denominator.",
-        *ratio_tables("ERF", "(x / erf(x) - sqrt(pi) / 2) / z - 1 / 4 in z = x**2, for |x| <= 2.25", erf_kernel, 2.25**2, (6, 7), (3, 3)),
+        *ratio_tables(
+            "ERF",
+            "(x / erf(x) - sqrt(pi) / 2) / z - 1 / 4 in z = x**2, for |x| <= 2.25",
+            erf_kernel,
+            2.25**2,
+            (6, 7),
+            (3, 4),
+        ),
         *ratio_tables(
             "ERFCX",
             "(sqrt(pi) - (1 / erfcx(x) - 1) / x) / 2, for x >= 0",
@@ -170,11 +180,46 @@ def render():
             (4, 5),
             spacing=lambda t: t / (1.02 - t),
         ),
-        *ratio_tables("COT", "(pi r cot(pi r) / (1 - 4 z) - 1) / z in z = r**2, for |r| <= 1 / 2", cot_kernel, 0.25, (3, 4), (1, 2)),
-        *ratio_tables("GAMMALN", "(t (t - 1) / gammaln(1 + t) - 1 / euler) / t in u = t + 1 / 2, for 0 <= u <= 3.5", gammaln_kernel, 3.5, (8, 8), (3, 4)),
-        *ratio_tables("STIRLING", "x times the error of Stirling's formula, in w = 1 / x**2, for x >= 4", stirling_kernel, 1 / 16, (4, 4), (1, 1)),
-        *ratio_tables("DIGAMMA", "(x digamma(x) / (x - root) - 1 / root) / x, for 0 <= x <= 4", digamma_kernel(digamma_root()), 4, (7, 8), (3, 4)),
-        *ratio_tables("DIGAMMA_TAIL", "(log(x) - 1 / (2 x) - digamma(x)) / w in w = 1 / x**2, for x >= 4", digamma_tail_kernel, 1 / 16, (4, 4), (1, 1)),
+        *ratio_tables(
+            "COT",
+            "(pi r cot(pi r) / (1 - 4 z) - 1) / z in z = r**2, for |r| <= 1 / 2",
+            cot_kernel,
+            0.25,
+            (3, 4),
+            (1, 2),
+        ),
+        *ratio_tables(
+            "GAMMALN",
+            "(t (t - 1) / gammaln(1 + t) - 1 / euler) / t in u = t + 1 / 2, for 0 <= u <= 3",
+            gammaln_kernel,
+            3,
+            (8, 8),
+            (3, 4),
+        ),
+        *ratio_tables(
+            "STIRLING",
+            "x times the error of Stirling's formula, in w = 1 / x**2, for x >= 3.5",
+            stirling_kernel,
+            3.5**-2,
+            (4, 4),
+            (1, 1),
+        ),
+        *ratio_tables(
+            "DIGAMMA",
+            "(x digamma(x) / (x - root) - 1 / root) / x, for 0 <= x <= 3.5",
+            digamma_kernel(digamma_root()),
+            3.5,
+            (7, 8),
+            (3, 4),
+        ),
+        *ratio_tables(
+            "DIGAMMA_TAIL",
+            "(log(x) - 1 / (2 x) - digamma(x)) / w in w = 1 / x**2, for x >= 3.5",
+            digamma_tail_kernel,
+            3.5**-2,
+            (4, 4),
+            (1, 1),
+        ),
     ]
     return "\n".join(lines) + "\n"
 

@@ -42,6 +42,13 @@ def loops_of(function):
     return [op for op in ops_of(function) if isinstance(op, Region)]
 
 
+def fused(formula, *inputs):
+    """The formula as an op, compiled for Numba, which must have given it a region."""
+    compiled = compile_graph(inputs, ofg.op(formula)(*inputs), "NUMBA")
+    assert loops_of(compiled)
+    return compiled
+
+
 def run_python(code, cwd=ROOT, **environment):
     """Run code in a fresh process, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code)]

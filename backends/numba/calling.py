@@ -12,9 +12,10 @@ from numba.np import arrayobj
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from ofg.backends.numba.frame import Frame, Signature
 from ofg.backends.numba import lane_functions  # as a module: importing it first is what imports this one
-from ofg.backends.numba.machine import CELL, Code, Int
+from ofg.backends.numba.frame import Frame, Signature
+from ofg.backends.numba.layout import product
+from ofg.backends.numba.machine import CELL, Code, Int, Variable, as_value
 from ofg.backends.numba.objects import load_kernel
 from ofg.backends.numba.plan import Plan, Problem
 from ofg.backends.numba.region import Region
@@ -33,7 +34,7 @@ def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..
     returned = types[0] if len(types) == 1 else numba.types.Tuple(types)
 
     @numba.extending.intrinsic
-    def run_region(typing_context: Any, arguments: Any) -> Any:
+    def ofg_region(typing_context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             call = _Call(context, builder, plan, name)
             call.describe(list(zip(arguments, cgutils.unpack_tuple(builder, values[0]), strict=True)))
@@ -41,11 +42,7 @@ def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..
             results = call.run(types)
             return results[0] if len(results) == 1 else context.make_tuple(builder, returned, results)
 
-        return returned(arguments), generate
-
-    @numba.extending.register_jitable(inline="never", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    def ofg_region(*arguments: Any) -> Any:
-        return run_region(arguments)
+        return returned(numba.types.StarArgTuple(arguments)), generate
 
     keys = [key for _, key in by_lane.values()]
     return ofg_region, None if None in keys else sha256(repr((name, keys)).encode()).hexdigest()
@@ -96,25 +93,40 @@ class _Call:
                 for source, type_, new_type in zip(sources, given, wanted.args, strict=True)
             ]
             result = context.get_function(callee, wanted)(builder, arguments)
-            context.pack_value(builder, result_type, context.cast(builder, result, wanted.return_type, result_type), target)
+            context.pack_value(
+                builder, result_type, context.cast(builder, result, wanted.return_type, result_type), target
+            )
         context.call_conv.return_value(builder, context.get_constant(numba.int64, 0))
         return function
 
     def run(self, types: Sequence[Any]) -> list[ir.Value]:
-        context, builder, code = self.context, self.builder, self.code
-        results: list[ir.Value] = []
+        code = self.code
         self._raise_for(code.call_external(self.name, self.address, 0))
-        for type_, cell in zip(types, self.frame.results, strict=True):
-            shape = [code.read(self.address, cell + 1 + axis).value for axis in range(type_.ndim)]
-            array = arrayobj._empty_nd_impl(context, builder, type_, shape)
-            code.write(self.address, cell, code.address(array.data))
-            results.append(array._getvalue())
-        status = code.call_external(self.name, self.address, 1)
-        with code.when(status != 0, likely=False):
+        status = Variable(code, 0)
+        results = [self._allocate(type_, cell, status) for type_, cell in zip(types, self.frame.results, strict=True)]
+        with code.when(status.get() == 0, likely=True):
+            status.set(code.call_external(self.name, self.address, 1))
+        with code.when(status.get() != 0, likely=False):
             for type_, result in zip(types, results, strict=True):
-                context.nrt.decref(builder, type_, result)
-        self._raise_for(status)
+                self.context.nrt.decref(self.builder, type_, result)
+        self._raise_for(status.get())
         return results
+
+    def _allocate(self, type_: Any, cell: int, status: Variable) -> ir.Value:
+        """Numba's `empty` would take longer to compile than most kernels, and leak the earlier results if it failed."""
+        context, builder, code, itemsize = self.context, self.builder, self.code, np.dtype(type_.dtype.name).itemsize
+        shape = [code.read(self.address, cell + 1 + axis) for axis in range(type_.ndim)]
+        n_bytes, *strides = (as_value(product([itemsize, *shape[axis:]])) for axis in range(type_.ndim + 1))
+        memory = context.nrt.meminfo_alloc_aligned_unchecked(builder, n_bytes, 64)
+        with code.either(code.address(memory) == 0) as (failed, succeeded):
+            with failed:
+                status.set(Problem.MEMORY.status)
+            with succeeded:
+                code.write(self.address, cell, code.address(context.nrt.meminfo_data(builder, memory)))
+        array = context.make_array(type_)(context, builder)
+        data = code.pointer(code.read(self.address, cell), context.get_data_type(type_.dtype))
+        arrayobj.populate_array(array, data, [length.value for length in shape], strides, itemsize, memory)
+        return array._getvalue()
 
     def _raise_for(self, status: Int) -> None:
         with self.code.when(status != 0, likely=False):

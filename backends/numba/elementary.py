@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from ofg.backends.numba.coefficients import EXP, LN2, LOG, LOG_TAIL
-from ofg.backends.numba.vectors import Operand, Vector, where
+from ofg.backends.numba.vectors import Operand, Vector, patched, where
 
 
 def _format(x: Vector) -> tuple[int, int]:
@@ -27,7 +27,7 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     for *lower, highest in (coefficients[0::2], coefficients[1::2]):
         total = x.like(highest)
         for coefficient in reversed(lower):
-            total = total.multiply_add(square, coefficient)
+            total = total.multiply_add(square, x.lanes.coefficient(coefficient, x.dtype))
         halves.append(total)
     return halves[1].multiply_add(x, halves[0])
 
@@ -112,21 +112,37 @@ def _with_edges(k: Vector, x: Vector, pole: float = 0) -> Vector:
     return k.nan_where(x < pole)
 
 
+def _is_unusual(x: Vector) -> Vector:
+    """Anything but a positive normal number."""
+    info = np.finfo(x.dtype)
+    low, high = np.array([info.tiny, info.max]).view(x.bits.dtype).tolist()
+    return x.bits - low > high - low
+
+
+def _log_at_edges(x: Vector) -> Vector:
+    """Right for zeros, negative numbers, infinities and NaN."""
+    return where(x.equals(0), -math.inf, x).nan_where(x < 0)
+
+
 def log(x: Vector, plus: float = 0) -> Vector:
     """`plus` is a small integer, which is added before the last rounding."""
-    k, f = _log_parts_of_any_size(x)
-    return _log_from_parts(_with_edges(k, x), f, plus)
+
+    def unusual() -> Vector:
+        return patched(_log_at_edges(x), x > 0, lambda: x.from_libm("log") + plus)
+
+    return patched(_log_from_parts(*_log_parts(x)[:2], plus), _is_unusual(x), unusual)
 
 
 def log1p(x: Vector) -> Vector:
     fraction_bits, bias = _format(x)
     rounded = x + 1
     k, f, exponent = _log_parts(rounded)
-    # Put back what rounding 1 + x lost, scaled by 2**-k. That is built doubled, to stay in range.
-    scale = ((2 * bias + 1 - exponent) << fraction_bits).view(x.dtype) * 0.5
-    f = (x - (rounded - 1)).multiply_add(scale, f)
-    f = where(f < 1, f, 1)  # NaN at -1 and at inf, where k is to decide
-    return _keep_sign(_log_from_parts(_with_edges(k, x, pole=-1), f), x)
+    # Put back what rounding 1 + x lost, scaled by 2**-k. That underflows only where it could not count.
+    scale = ((2 * bias - exponent) << fraction_bits).view(x.dtype)
+    usual = _keep_sign(_log_from_parts(k, (x - (rounded - 1)).multiply_add(scale, f)), x)
+    return patched(
+        usual, _is_unusual(rounded * 2), lambda: patched(_log_at_edges(rounded), x > 0, lambda: x.from_libm("log"))
+    )
 
 
 def exact_product(a: Vector, factor: Operand) -> tuple[Vector, Vector]:
@@ -193,13 +209,29 @@ def power(x: Vector, y: Vector) -> Vector:
     return where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
 
 
+def divider(divisor: Vector) -> tuple[Vector, Vector, Vector]:
+    """`head, rest, is_safe`: where safe, `x * head + x * rest` in one rounding is x / divisor to 0.501 ULP.
+
+    So a quotient that is a float comes out exactly. Both parts have the divisor's sign and are not zero, which
+    keeps infinities and signed zeros right.
+    """
+    rounded = 1 / divisor
+    head = (rounded.bits - (divisor.multiply_add(rounded, -1) >= 0).astype(rounded.bits.dtype)).view(divisor.dtype)
+    limit = 2.0 ** (_format(divisor)[1] // 2)
+    return head, (-divisor).multiply_add(head, 1) * rounded, (abs(divisor) < limit) & (abs(divisor) > 1 / limit)
+
+
 def sigmoid(x: Vector) -> Vector:
     small = exp(-abs(x))
     return where(x >= 0, 1, small) / (small + 1)
 
 
 def softplus(x: Vector) -> Vector:
-    return where(x < 0, 0, x) + log1p(exp(-abs(x)))
+    # 1 + small is between 1 and 2, so its logarithm needs no special cases, and one comparison to reduce it.
+    small = exp(-abs(x))
+    is_halved = small > math.sqrt(2) - 1
+    f = where(is_halved, small.multiply_add(0.5, -0.5), small)
+    return where(x < 0, 0, x) + _log_from_parts(where(is_halved, x.like(1), 0), f)
 
 
 def log1mexp(x: Vector) -> Vector:

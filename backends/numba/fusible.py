@@ -6,7 +6,8 @@ from typing import Any
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import All, Any as AnyOf, Max, Min, Prod, Sum
+from pytensor.tensor.math import All, Max, Min, Prod, Sum
+from pytensor.tensor.math import Any as AnyOf
 from pytensor.tensor.shape import Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
@@ -19,7 +20,7 @@ from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
 
 from ofg.backends.numba.plan import Combine
 from ofg.backends.numba.scalar_ops import vector_form
-from ofg.gradients.view_writes import IncViews, Reshape, Scatter, Index, operands_by_write
+from ofg.gradients.view_writes import IncViews, Index, Reshape, Scatter, operands_by_write
 from ofg.graphs import dtype_of
 
 REDUCTIONS: dict[type, Combine] = {Sum: "add", Prod: "multiply", Max: "max", Min: "min", AnyOf: "max", All: "min"}
@@ -47,7 +48,9 @@ def refusal(node: Apply) -> str | None:
     if any(dtype_of(variable) == "uint64" and not isinstance(variable, Constant) for variable in numbers):
         return "an index is a uint64"
     for variable in [*node.inputs, *node.outputs]:
-        if variable not in numbers and not (isinstance(variable.type, DenseTensorType) and dtype_of(variable) in _DTYPES):
+        if variable not in numbers and not (
+            isinstance(variable.type, DenseTensorType) and dtype_of(variable) in _DTYPES
+        ):
             return f"loops do not hold {dtype_of(variable) or variable.type}"
     return rule(node)
 

@@ -1,9 +1,9 @@
 """Emit a plan as one LLVM function, which checks lengths, finds memory, and runs each phase tile by tile."""
 
+import mmap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ from llvmlite import ir
 
 from ofg.backends.numba import layout, transfers
 from ofg.backends.numba.combining import identity
-from ofg.backends.numba.frame import Frame
-from ofg.backends.numba.machine import CELL, Code, Int, Integer, Variable, as_value, define_function, dot
+from ofg.backends.numba.frame import Frame, numba_target
 from ofg.backends.numba.integers import evaluate_numbers
+from ofg.backends.numba.machine import CELL, Code, Int, Integer, Variable, as_value, define_function, dot
 from ofg.backends.numba.plan import Buffer, Operand, Phase, Place, Plan, Problem, Sweep
 from ofg.backends.numba.steps import Steps
 from ofg.backends.numba.streams import Indexing, Run
 from ofg.backends.numba.sweeps import SweepCells, SweepEmitter, emit_scalar_sweep, vector_lanes
 
 _ALIGNMENT = 64
+_HUGE_ARRAY = 2**22  # bytes
 
 
 def emit_kernel(plan: Plan, name: str) -> ir.Module:
@@ -65,7 +66,8 @@ class _Kernel:
             for position in phase.buffers:
                 if position not in self.memory and plan.buffers[position].place is not Place.TILE:
                     self.memory[position] = self._whole(position)
-                    self._fill([position])
+                    if position not in self._filled_late(phase):
+                        self._fill([position])
             self._run_phase(phase)
             for position in (i for i in phase.buffers if last_uses[i] is phase and i in self.cells):
                 if plan.buffers[position].place is Place.TEMPORARY:
@@ -74,8 +76,8 @@ class _Kernel:
 
         code.builder.branch(self.exit)
         code.builder.position_at_end(self.exit)
-        with code.loop(len(self.cells)) as cell:
-            code.call_external("free", code.read(self.allocations, cell))
+        with code.loop(len(self.cells)) as each:
+            code.call_external("free", code.read(self.allocations, each))
         return self.status.get()
 
     def _stop_unless_zero(self, status: Integer) -> None:
@@ -92,7 +94,10 @@ class _Kernel:
         builder, size, overflows = self.code.builder, self.code.int(CELL), self.code.int(False)
         for length in shape:
             pair = builder.smul_with_overflow(size.value, as_value(length))
-            size, overflows = Int(builder, builder.extract_value(pair, 0)), overflows | Int(builder, builder.extract_value(pair, 1))
+            size, overflows = (
+                Int(builder, builder.extract_value(pair, 0)),
+                overflows | Int(builder, builder.extract_value(pair, 1)),
+            )
         self._refuse_if(overflows if shape else False, Problem.TOO_BIG)
         return layout.product(shape)
 
@@ -106,6 +111,7 @@ class _Kernel:
         strides_in_c_order = [layout.product([dtype.itemsize, *shape[axis + 1 :]]) for axis in range(len(shape))]
         if buffer.place is Place.RESULT:
             address = code.read(self.frame_address, self.frame.results[buffer.position])
+            self._prefer_huge_pages(address, layout.product([dtype.itemsize, *shape]))
             return _Memory(address, strides_in_c_order, layout.product(shape))
         if position in self.cells:
             return self._allocate(position, shape, strides_in_c_order)
@@ -121,13 +127,25 @@ class _Kernel:
         address = self.code.call_external("malloc", size * itemsize + _ALIGNMENT)
         self._refuse_if(address == 0, Problem.MEMORY)
         self.code.write(self.allocations, self.cells[position], address)
+        self._prefer_huge_pages(address, size * itemsize)
         return _Memory((address + (_ALIGNMENT - 1)) & -_ALIGNMENT, strides, size)
+
+    def _prefer_huge_pages(self, address: Int, n_bytes: Integer) -> None:
+        """As NumPy does. Faulting in small pages can take longer than computing what goes into them."""
+        if "linux" in numba_target().triple and isinstance(n_bytes, Int):
+            with self.code.when(n_bytes >= _HUGE_ARRAY, likely=False):
+                self.code.call_external("madvise", address & -mmap.PAGESIZE, n_bytes, mmap.MADV_HUGEPAGE)
 
     def _tile(self, position: int, blocks: Mapping[int, Integer], lane_dim: Integer) -> _Memory:
         """Room for one tile, contiguous along the lanes if it has their dimension."""
         code, buffer = self.code, self.plan.buffers[position]
-        shape = [blocks.get(dim, self.numbers[n]) for dim, n in zip(buffer.dims, buffer.shape, strict=True)]
-        itemsize, has_lanes = np.dtype(buffer.dtype).itemsize, [dim is not None and lane_dim == dim for dim in buffer.dims]
+        shape = [
+            blocks[dim] if dim in blocks else self.numbers[n] for dim, n in zip(buffer.dims, buffer.shape, strict=True)
+        ]
+        itemsize, has_lanes = (
+            np.dtype(buffer.dtype).itemsize,
+            [dim is not None and lane_dim == dim for dim in buffer.dims],
+        )
         others = [code.select(flag, 1, length) for flag, length in zip(has_lanes, shape, strict=True)]
         run = layout.product([code.select(flag, length, 1) for flag, length in zip(has_lanes, shape, strict=True)])
         strides = [
@@ -144,6 +162,21 @@ class _Kernel:
                 self.single.constant(identity(buffer.starts_as, dtype), dtype).store(memory.address)
             elif buffer.starts_as != "set":
                 transfers.fill(self.wide, dtype, buffer.starts_as, memory.address, memory.size)
+
+    def _filled_late(self, phase: Phase) -> list[int]:
+        """The arrays that this phase is the first to touch, and only adds to at known places, as a stencil does."""
+        earlier = {i for other in self.plan.phases[: self.plan.phases.index(phase)] for i in other.buffers}
+        operands = [operand for sweep in phase.sweeps for operand in sweep.operands]
+        excluded = earlier | {o.buffer for o in operands if o.lookups or None in o.along or not o.along}
+        stored = [sweep.operands[store.operand].buffer for sweep in phase.sweeps for store in sweep.stores]
+        large = [i for i in dict.fromkeys(stored) if self.plan.buffers[i].place is not Place.TILE and i not in excluded]
+        return [i for i in large if self.plan.buffers[i].starts_as == "add"]
+
+    def _fill_up_to(self, position: int, filled: Variable, end: Integer) -> None:
+        """Zeroing just ahead of the additions saves a pass over memory."""
+        dtype, start = np.dtype(self.plan.buffers[position].dtype), filled.get()
+        filled.set(self.code.max(start, end))
+        transfers.fill(self.wide, dtype, "add", start, (filled.get() - start) // dtype.itemsize)
 
     def _buffer(self, operand: Operand) -> Buffer:
         return self.plan.buffers[operand.buffer]
@@ -162,7 +195,9 @@ class _Kernel:
         runs: list[Run] = []
         for operand in sweep.operands:
             picks = [
-                Indexing(runs[lookup.index], self._stride(operand, lookup.axis, lookup.step), self.numbers[lookup.length])
+                Indexing(
+                    runs[lookup.index], self._stride(operand, lookup.axis, lookup.step), self.numbers[lookup.length]
+                )
                 for lookup in operand.lookups
             ]
             dtype = np.dtype(self._buffer(operand).dtype)
@@ -195,29 +230,52 @@ class _Kernel:
         for sweep, table in zip(phase.sweeps, tables, strict=True):
             self._forget_sums(sweep, table, in_tiles=False)
 
+        filled = {position: Variable(code, self.memory[position].address) for position in self._filled_late(phase)}
         with ExitStack() as nest:
             starts = {dim: nest.enter_context(code.loop(extents[dim], blocks[dim])) for dim in phase.tiled}
             lengths = {dim: code.min(blocks[dim], extents[dim] - start) for dim, start in starts.items()}
             self._fill(tiles)
             for sweep, table in zip(phase.sweeps, tables, strict=True):
-                self._forget_sums(sweep, table, in_tiles=True)
-                code.write(table, 0, *(lengths.get(dim, extents[dim]) for dim in sweep.dims))
-                self._describe_operands(sweep, table, [starts.get(dim, 0) for dim in sweep.dims])
-                define = partial(SweepEmitter, self.plan, sweep, self.frame)
-                name = f"sweep_{self.plan.sweeps.index(sweep)}"
-                self._stop_unless_zero(code.call_shared(name, lambda *given: define(*given).emit(), table, self.frame_address))
+                corner = [starts.get(dim, 0) for dim in sweep.dims]
+                self._run_sweep(sweep, table, corner, [lengths.get(dim, extents[dim]) for dim in sweep.dims], filled)
+        for position, mark in filled.items():
+            self._fill_up_to(position, mark, self._end(position))
+
+    def _end(self, position: int) -> Integer:
+        memory = self.memory[position]
+        return memory.address + memory.size * np.dtype(self.plan.buffers[position].dtype).itemsize
 
     def _forget_sums(self, sweep: Sweep, table: Int, in_tiles: bool) -> None:
         for store, cell in zip(sweep.stores, SweepCells(sweep).states, strict=True):
             if store.combine == "add" and (self._buffer(sweep.operands[store.operand]).place is Place.TILE) == in_tiles:
                 self.code.write(table, cell, 0)
 
-    def _describe_operands(self, sweep: Sweep, table: Int, corner: Sequence[Integer]) -> None:
+    def _run_sweep(
+        self,
+        sweep: Sweep,
+        table: Int,
+        corner: Sequence[Integer],
+        box: Sequence[Integer],
+        filled: Mapping[int, Variable],
+    ) -> None:
         code, rows, cells = self.code, layout.Table(self.code, table, len(sweep.dims)), SweepCells(sweep)
+        self._forget_sums(sweep, table, in_tiles=True)
+        code.write(table, 0, *box)
         for position, operand in enumerate(sweep.operands):
             buffer, strides = self._buffer(operand), self._strides(operand)
             address = self._first(operand) + (0 if buffer.place is Place.TILE else dot(corner, strides))
-            code.write(rows.row(position), 0, address, np.dtype(buffer.dtype).itemsize, *strides)
+            itemsize = np.dtype(buffer.dtype).itemsize
+            code.write(rows.row(position), 0, address, itemsize, *strides)
             for lookup in operand.lookups:
                 stride = self._stride(operand, lookup.axis, lookup.step)
                 code.write(table, cells.lookups[position, lookup], stride, self.numbers[lookup.length])
+            if operand.buffer in filled:
+                reach = address + itemsize + dot([n - 1 for n in box], [code.max(stride, 0) for stride in strides])
+                self._fill_up_to(operand.buffer, filled[operand.buffer], code.min(reach, self._end(operand.buffer)))
+
+        def define(*given: Any) -> None:
+            SweepEmitter(self.plan, sweep, self.frame, *given).emit()
+
+        self._stop_unless_zero(
+            code.call_shared(f"sweep_{self.plan.sweeps.index(sweep)}", define, table, self.frame_address)
+        )

@@ -7,6 +7,7 @@ a softmax, they go across rows instead. So one loop body serves every shape and 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import mul
 
 from ofg.backends.numba.machine import CELL, Code, Int, Integer, Variable
 
@@ -14,8 +15,9 @@ from ofg.backends.numba.machine import CELL, Code, Int, Integer, Variable
 TILE_SIZE = 2048
 # From this length on, starting a run costs less than copying strided operands.
 _LONG_AXIS = 32
-# A tile is at least this wide along its lanes, however long the axes that it cannot cut.
-_MIN_BLOCK = 64
+# A tile is at least this wide along its lanes, however long the axes that it cannot cut. If those make it
+# outgrow the cache anyway, it is wide enough for memory to stream.
+_MIN_BLOCK, _MIN_BLOCK_IF_TALL, _TALL = 64, 512, 128
 
 
 def _merit(code: Code, extent: Integer, n_contiguous: Integer) -> Integer:
@@ -38,8 +40,9 @@ def lane_dim(code: Code, extents: Mapping[int, Integer], contiguous: Mapping[int
 def tile_blocks(code: Code, tiled: Mapping[int, Integer], inner: Integer, lanes: Integer) -> dict[int, Integer]:
     """A tile's length along each tiled dimension, given how many elements it holds along the others."""
     blocks, room = {}, TILE_SIZE // code.int(code.max(inner, 1))
+    narrowest = code.select(inner > _TALL, _MIN_BLOCK_IF_TALL, _MIN_BLOCK)
     for dim, extent in reversed(list(tiled.items())):
-        wanted = code.select(lanes <= dim, code.max(room & -_LONG_AXIS, _MIN_BLOCK), code.max(room, 1))
+        wanted = code.select(lanes <= dim, code.max(room & -_LONG_AXIS, narrowest), code.max(room, 1))
         blocks[dim] = code.max(code.min(wanted, extent), 1)
         room = room // blocks[dim]
     return blocks
@@ -101,4 +104,4 @@ class Table:
 
 
 def product(numbers: Sequence[Integer]) -> Integer:
-    return reduce(lambda a, b: a * b, numbers, 1)
+    return reduce(mul, numbers, 1)

@@ -51,7 +51,7 @@ class Int:
     __and__ = __rand__ = _operation("and_")
     __or__ = __ror__ = _operation("or_")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __invert__(self) -> "Int":
         return Int(self.builder, self.builder.not_(self.value))
@@ -112,6 +112,12 @@ class Code:
     def write(self, table: Integer, cell: Integer, *numbers: Integer) -> None:
         for offset, number in enumerate(numbers):
             self.builder.store(as_value(number), self.pointer(table + (cell + offset) * CELL, WORD))
+
+    def prefetch(self, address: Integer) -> None:
+        pointer, flag = self.pointer(address, ir.IntType(8)), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [pointer, flag(0), flag(2), flag(1)])  # data, to be read, into the second cache
 
     def stack(self, n_bytes: Any, align: Any = 64) -> Int:
         with self.builder.goto_entry_block():

@@ -43,7 +43,7 @@ def kernel_name(plan: Plan) -> str:
 
 
 @cache
-def _machine() -> Any:
+def target_machine() -> Any:
     target = numba_target()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
@@ -57,12 +57,12 @@ def _linker() -> Any:
 
 def optimized_module(plan: Plan, name: str) -> Any:
     module = llvm.parse_assembly(str(emit_kernel(plan, name)))
-    module.triple, module.data_layout = numba_target().triple, str(_machine().target_data)
+    module.triple, module.data_layout = numba_target().triple, str(target_machine().target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     for add in (passes.add_sroa_pass, passes.add_instruction_combine_pass, passes.add_simplify_cfg_pass):
         add()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(speed_level=1)))
+    passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=1)))
     return module
 
 
@@ -73,7 +73,7 @@ def _object_code(plan: Plan, name: str) -> bytes:
         stored = path.read_bytes()
         if stored[:32] == sha256(stored[32:]).digest():
             return stored[32:]
-    code = _machine().emit_object(optimized_module(plan, name))
+    code = target_machine().emit_object(optimized_module(plan, name))
     if config.numba__cache:
         with NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(sha256(code).digest() + code)

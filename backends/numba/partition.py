@@ -119,6 +119,8 @@ class Partition:
             if isinstance(node.op, Elemwise) and type(node.op.scalar_op) in COSTLY:
                 return True
             for source in (source for source in self.sources[node] if source.owner in looping):
-                if not is_uniform(source) and not (isinstance(node.op, Elemwise) and isinstance(source.owner_op, Elemwise)):
+                if not is_uniform(source) and not (
+                    isinstance(node.op, Elemwise) and isinstance(source.owner_op, Elemwise)
+                ):
                     return True
         return False

@@ -31,7 +31,7 @@ class Problem(Enum):
     EMPTY = ValueError, "An empty axis has no maximum or minimum."
     INDEX = IndexError, "An index is out of bounds for its axis."
     TOO_BIG = ValueError, "The broadcast result is too big for an array."
-    MEMORY = MemoryError, "There is not enough memory for a temporary array."
+    MEMORY = MemoryError, "There is not enough memory for an array."
 
     @property
     def status(self) -> int:
@@ -85,6 +85,11 @@ class Operand:
     starts: tuple[Number, ...]
     along: tuple[tuple[int, int] | None, ...]
     lookups: tuple[Lookup, ...]
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it broadcasts along some dimension, which may be the one that the lanes go along."""
+        return not self.lookups and None in self.along
 
     @property
     def is_uniform(self) -> bool:

@@ -42,7 +42,7 @@ def plan_region(inputs: Sequence[Variable], nodes: Sequence[Apply], outputs: Seq
             place, position = Place.RESULT, results.index(array)
         else:
             place = Place.TILE if n_phases[buffers[array]] == 1 else Place.TEMPORARY
-        dims = tuple(dim and schedule.order.get(dim.root) for dim in array.dims)
+        dims = tuple(schedule.order.get(dim.root) if dim else None for dim in array.dims)
         starts_as = array.starts_as if isinstance(array, Assembled) else "set"
         return plan.Buffer(place, position, array.dtype, tuple(array.shape), dims, starts_as, data)
 

@@ -120,7 +120,9 @@ def _graph_form(op: Any) -> VectorForm | None:
     nodes, dtypes = op.fgraph.toposort(), {variable.type.dtype for variable in op.fgraph.variables}
     if any(dtype == "float16" or "complex" in dtype for dtype in dtypes):
         return None
-    forms = [vector_form(node.op, [v.type.dtype for v in node.inputs], node.outputs[0].type.dtype) for node in nodes]
+    forms: list[Any] = [
+        vector_form(node.op, [v.type.dtype for v in node.inputs], node.outputs[0].type.dtype) for node in nodes
+    ]
     if None in forms:
         return None
 
@@ -145,7 +147,9 @@ def _graph_form(op: Any) -> VectorForm | None:
 def _iterate(op: ScalarLoop, update: VectorForm, n_steps: Vector, *operands: Vector) -> list[Vector]:
     """Step all lanes until the last one has finished. Those that finish earlier keep their values."""
     lanes, code, n_carried = n_steps.lanes, n_steps.lanes.code, len(op.outputs) - op.is_while
-    initial = [operand.astype(output.type.dtype) for operand, output in zip(operands, op.outputs[:n_carried], strict=False)]
+    initial = [
+        operand.astype(output.type.dtype) for operand, output in zip(operands, op.outputs[:n_carried], strict=False)
+    ]
     state = [Slot(value) for value in [*initial, *[lanes.constant(False, BOOL)] * op.is_while]]
     remaining, active = Slot(n_steps.astype("int64")), Slot(n_steps > 0)
     with code.while_(lambda: active.get().any()):
@@ -172,4 +176,10 @@ def structure_of(op: Any) -> Hashable:
     for node in op.fgraph.toposort():
         steps.append((structure_of(node.op), *map(label, node.inputs)))
         labels |= {output: (len(labels) + i, output.type.dtype) for i, output in enumerate(node.outputs)}
-    return kind, getattr(op, "is_while", None), tuple(steps), tuple(labels.values()), tuple(map(label, op.fgraph.outputs))
+    return (
+        kind,
+        getattr(op, "is_while", None),
+        tuple(steps),
+        tuple(labels.values()),
+        tuple(map(label, op.fgraph.outputs)),
+    )

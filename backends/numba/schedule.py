@@ -22,8 +22,8 @@ from ofg.backends.numba.dataflow import (
 from ofg.backends.numba.scalar_ops import CHEAP
 from ofg.backends.numba.translate import Translation
 
-# A later sweep computes a value again if that takes so few cheap operations, and a single load.
-_MAX_REPEATED_OPS = 3
+# A later sweep computes a value again if that takes so few cheap operations, and so few loads.
+_MAX_REPEATED_OPS, _MAX_REPEATED_LOADS = 3, 2
 
 
 @dataclass(eq=False)
@@ -123,9 +123,12 @@ class Schedule:
         for access in array.operands:
             if isinstance(access.array, Computed) and access.array in self._costs:
                 n_ops, loads = n_ops + self._costs[access.array][0], loads | self._costs[access.array][1]
-            elif space_of(d for d, axis in zip(access.dims, access.view.axes, strict=True) if axis.source is not None) == space:
+            elif (
+                space_of(d for d, axis in zip(access.dims, access.view.axes, strict=True) if axis.source is not None)
+                == space
+            ):
                 loads |= {access.array}
-        if n_ops <= _MAX_REPEATED_OPS and len(loads) <= 1:
+        if n_ops <= _MAX_REPEATED_OPS and len(loads) <= _MAX_REPEATED_LOADS:
             self._costs[array] = n_ops, loads
 
     def _pull_values(self, sweep: Draft) -> None:
@@ -170,7 +173,9 @@ class _Phases:
             upstream = 0
             for access in sweep.reads:
                 for writer, aligned in writers[access.array]:
-                    self._shared[writer, reader] = self._shared.get((writer, reader), aligned) & aligned & access.aligned
+                    self._shared[writer, reader] = (
+                        self._shared.get((writer, reader), aligned) & aligned & access.aligned
+                    )
                     upstream |= 1 << writer | self._groups[writer].upstream
             self._groups.append(Group(sweep.space, 1 << reader, upstream))
 

@@ -16,7 +16,7 @@ from ofg.backends.numba.vectors import Vector, patched, where
 
 _HALF_ROOT_PI = 0.886226925452758  # math.sqrt(math.pi) / 2 is one unit too low
 _ERF_EDGE = 2.25
-_GAMMA_EDGE = 4
+_GAMMA_EDGE = 3.5
 
 
 def _parts(x: Vector, table: Mapping[str, Sequence[Sequence[float]]]) -> tuple[Vector, Vector]:
@@ -88,8 +88,7 @@ def gammaln(x: Vector) -> Vector:
     def small() -> Vector:
         # gammaln(1 + t) has zeros at t = 0 and 1. Below 1 / 2, gammaln(x) = gammaln(1 + x) - log(x).
         t = where(x < 0.5, x, x - 1)
-        above, below = _parts(t + 0.5, fitted.GAMMALN)
-        near = t * (t - 1) * (below / above.multiply_add(t, below * (1 / np.euler_gamma))) + 0
+        near = t.multiply_add(t, -t) / _ratio(t + 0.5, fitted.GAMMALN).multiply_add(t, 1 / np.euler_gamma) + 0
         return patched(near, x < 0.5, lambda: near - log(x), is_rare=False)
 
     def stirling() -> Vector:

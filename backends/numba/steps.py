@@ -1,6 +1,6 @@
 """Emit the arithmetic of a sweep, for one vector of elements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from ofg.backends.numba.frame import Frame, Signature, signature_of
 from ofg.backends.numba.machine import CELL, WORD, Int, Integer, as_value
 from ofg.backends.numba.plan import Compute, Constant, Load, Pick, Sweep
 from ofg.backends.numba.scalar_ops import vector_form
-from ofg.backends.numba.vectors import Lanes, Vector
+from ofg.backends.numba.streams import Run
+from ofg.backends.numba.vectors import Lanes, Slot, Vector
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,35 @@ class Steps:
     frame_address: Int
     stop_unless_zero: Callable[[Integer], None]
 
-    def emit(self, load: Callable[[int], Vector], n_valid: Integer) -> list[Any]:
+    def dividers(self, runs: Sequence[Run]) -> dict[int, Callable[[Vector, Vector], Vector]]:
+        """For each step that divides by what may not change along this run, a way to do it by multiplying."""
+        steps, found = self.sweep.steps, {}
+        for position, step in enumerate(steps):
+            if isinstance(step.action, Compute) and type(step.action.op) is ps.TrueDiv and self.lanes.has_fma:
+                divisor = steps[step.action.steps[1]].action
+                if isinstance(divisor, Load) and self.sweep.operands[divisor.operand].may_repeat:
+                    found[position] = divisor.operand, step.dtype
+        made = {key: self._divider(runs[key[0]], key[1]) for key in dict.fromkeys(found.values())}
+        return {position: made[key] for position, key in found.items()}
+
+    def _divider(self, run: Run, dtype: str) -> Callable[[Vector, Vector], Vector]:
+        lanes, code = self.lanes, self.lanes.code
+        *parts, is_safe = elementary.divider(lanes.on(code, 1).load(run.address, run.dtype).astype(dtype))
+        (head, rest), applies = map(lanes.splat, parts), is_safe.any() & (run.stride == 0)
+
+        def divide(x: Vector, divisor: Vector) -> Vector:
+            x = x.astype(dtype)
+            quotient = Slot(x)
+            with code.either(applies) as (then, otherwise):
+                with then:
+                    quotient.set(x.multiply_add(head, x * rest))
+                with otherwise:
+                    quotient.set(x / divisor.astype(dtype))
+            return quotient.get()
+
+        return divide
+
+    def emit(self, load: Callable[[int], Vector], n_valid: Integer, dividers: Mapping[int, Any]) -> list[Any]:
         """The value of each step."""
         steps, values = self.sweep.steps, list[Any]()
         bases = {
@@ -34,7 +63,7 @@ class Steps:
             for step in steps
             if isinstance(step.action, Compute) and type(step.action.op) is ps.Pow and step.dtype == "float64"
         }
-        for step in steps:
+        for position, step in enumerate(steps):
             match step.action:
                 case Constant(data):
                     values.append(self.lanes.constant(np.frombuffer(data, step.dtype), step.dtype))
@@ -46,7 +75,7 @@ class Steps:
                     values.append(elementary.log_of_base(values[base].astype(step.dtype)))
                 case Compute(_, positions):
                     signature, operands = signature_of(self.sweep, step), [values[i] for i in positions]
-                    form = vector_form(*signature)
+                    form = dividers.get(position) or vector_form(*signature)
                     values.append(form(*operands) if form else self._call_by_lane(signature, operands, n_valid))
         return values
 
@@ -58,7 +87,13 @@ class Steps:
             vector.store(slots + position * slot)
         function = code.read(self.frame_address, self.frame.lane_functions[signature])
         # Numba's convention: where to return a value, where to describe an exception, then the arguments.
-        arguments = [code.stack(CELL), code.read(self.frame_address, Frame.EXCEPTION), slots, slot, n_valid]
+        arguments: list[Integer] = [
+            code.stack(CELL),
+            code.read(self.frame_address, Frame.EXCEPTION),
+            slots,
+            slot,
+            n_valid,
+        ]
         pointer = code.pointer(function, ir.FunctionType(ir.IntType(32), [WORD] * len(arguments)))
         status = code.builder.call(pointer, [as_value(argument) for argument in arguments])
         self.stop_unless_zero(Int(code.builder, code.builder.sext(status, WORD)))

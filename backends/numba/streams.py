@@ -153,6 +153,10 @@ class Accumulator:
 
         self._either(lambda: self._partial.set(combine(self._partial.get(), self._offered.get())), in_memory)
 
+    def collapse(self) -> None:
+        """This comes before any call, across which the vector could not stay in registers."""
+        self._collapsed = across_lanes(self._combine, self._partial.get())
+
     def finish(self) -> None:
         run = self._run
 
@@ -174,7 +178,7 @@ class Accumulator:
     def _add_partial(self) -> None:
         run, code = self._run, self._run.lanes.code
         single = run.lanes.on(code, 1)
-        before, partial = single.load(run.address, run.dtype), across_lanes(self._combine, self._partial.get())
+        before, partial = single.load(run.address, run.dtype), self._collapsed
         if (self._combine, run.dtype) != ("add", np.float64):
             return COMBINE[self._combine](before, partial).store(run.address)
         with code.either(code.read(self._state) == run.address) as (again, first):

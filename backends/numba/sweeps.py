@@ -1,6 +1,5 @@
 """Emit a sweep: a loop nest over a table of operands, whose innermost loop runs in vectors."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -10,21 +9,23 @@ from ofg.backends.numba.combining import COMBINE
 from ofg.backends.numba.frame import Frame, numba_target
 from ofg.backends.numba.layout import Table
 from ofg.backends.numba.machine import CELL, Code, Int, Integer, dot
-from ofg.backends.numba.plan import Load, Plan, Sweep
+from ofg.backends.numba.plan import Load, Plan, Step, Sweep
 from ofg.backends.numba.steps import Steps
 from ofg.backends.numba.streams import Accumulator, Indexing, Reader, Run, Writer
 from ofg.backends.numba.vectors import Lanes
 
-# The polynomials are long chains of dependent operations, and the processor needs a second, independent
-# chain to stay busy. More than two only spill registers.
-_REGISTERS_PER_VECTOR = 2
+# Polynomials are long chains of dependent operations, and the processor needs independent ones to stay busy.
+# So a vector is two registers. A body of up to this many steps has registers to spare, and takes four.
+_SHORT_BODY = 16
+_MAX_VECTOR_BYTES = 128
 # Each operand has a buffer on the stack that holds one run. Together they take about this many elements.
 _BUFFERED = 16_384
 
 
-def vector_lanes(code: Code, dtypes: Sequence[str] = ()) -> Lanes:
-    target, floats = numba_target(), [np.dtype(dtype).itemsize for dtype in dtypes if "float" in dtype]
-    return Lanes(code, _REGISTERS_PER_VECTOR * target.register_bytes // max(floats, default=8), target.has_fma)
+def vector_lanes(code: Code, steps: Sequence[Step] = ()) -> Lanes:
+    target, floats = numba_target(), [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
+    n_bytes = min(target.register_bytes * (4 if 0 < len(steps) <= _SHORT_BODY else 2), _MAX_VECTOR_BYTES)
+    return Lanes(code, n_bytes // max(floats, default=8), target.has_fma)
 
 
 class SweepCells:
@@ -41,7 +42,7 @@ class SweepCells:
 
 def emit_scalar_sweep(steps: Steps, runs: Sequence[Run]) -> None:
     """A sweep over no dimension, in place."""
-    values = steps.emit(lambda operand: steps.lanes.load(runs[operand].element(0), runs[operand].dtype), 1)
+    values = steps.emit(lambda operand: steps.lanes.load(runs[operand].element(0), runs[operand].dtype), 1, {})
     for store in steps.sweep.stores:
         address, dtype = runs[store.operand].element(0), runs[store.operand].dtype
         COMBINE[store.combine](steps.lanes.load(address, dtype), values[store.step].astype(dtype)).store(address)
@@ -53,7 +54,7 @@ class SweepEmitter:
     def __init__(self, plan: Plan, sweep: Sweep, frame: Frame, code: Code, table: Int, frame_address: Int) -> None:
         self.sweep, self.code, self.cells = sweep, code, SweepCells(sweep)
         self.table = Table(code, table, len(sweep.dims))
-        self.lanes = vector_lanes(code, [step.dtype for step in sweep.steps])
+        self.lanes = vector_lanes(code, sweep.steps)
         self.steps = Steps(sweep, self.lanes, frame, frame_address, self._stop_unless_zero)
         self.dtypes = [np.dtype(plan.buffers[operand.buffer].dtype) for operand in sweep.operands]
         self.loaded = [step.action.operand for step in sweep.steps if isinstance(step.action, Load)]
@@ -74,7 +75,9 @@ class SweepEmitter:
             table.strides(position) if any(operand.along) else [0] * table.rank
             for position, operand in enumerate(operands)
         ]
-        lookups = {key: [code.read(table.address, cell + i) for i in (0, 1)] for key, cell in self.cells.lookups.items()}
+        lookups = {
+            key: [code.read(table.address, cell + i) for i in (0, 1)] for key, cell in self.cells.lookups.items()
+        }
         with code.when(length == 0, likely=False):
             code.give(0)
 
@@ -88,36 +91,39 @@ class SweepEmitter:
                 address = addresses[position] + dot(indices, strides[position])
                 picks = [Indexing(runs[lookup.index], *lookups[position, lookup]) for lookup in operand.lookups]
                 runs.append(
-                    Run(self.lanes, self.dtypes[position], address, strides[position][-1], picks, self._stop_unless_zero)
+                    Run(
+                        self.lanes, self.dtypes[position], address, strides[position][-1], picks, self._stop_unless_zero
+                    )
                 )
             self._run(runs, n)
 
     def _run(self, runs: Sequence[Run], n: Integer) -> None:
         code, lanes, operands, width = self.code, self.lanes, self.sweep.operands, self.lanes.width
         capacity, loads = self.chunk + width, dict[int, Callable]()
-        for position in self.loaded:
-            if operands[position].is_uniform:
-                value = lanes.splat(lanes.on(code, 1).load(runs[position].address, runs[position].dtype))
-                loads[position] = lambda _, value=value: value
+        for i in self.loaded:
+            if operands[i].is_uniform:
+                value = lanes.splat(lanes.on(code, 1).load(runs[i].address, runs[i].dtype))
+                loads[i] = lambda _, value=value: value
             else:
-                loads[position] = Reader(runs[position], n, capacity, None in operands[position].along).load
+                loads[i] = Reader(runs[i], n, capacity, operands[i].may_repeat).load
 
-        # Stores that may overlap, as a stencil's do, are combined in one after another once the run is over.
-        n_stores = Counter(operands[store.operand].buffer for store in self.sweep.stores)
+        # Stores may overlap, as a stencil's do. All but the first are combined in once the run is over.
+        written: set[int] = set()
         writers, accumulators = [], []
         for store, state in zip(self.sweep.stores, self.cells.states, strict=True):
             operand, run = operands[store.operand], runs[store.operand]
-            if store.combine == "set" or operand.lookups or (n_stores[operand.buffer] > 1 and not operand.is_uniform):
+            if store.combine == "set" or operand.lookups or (operand.buffer in written and not operand.is_uniform):
                 writers.append((store.step, Writer(run, n, capacity, store.combine)))
             else:
                 address = self.table.address + state * CELL
                 accumulators.append((store.step, Accumulator(run, n, capacity, store.combine, address)))
+            written.add(operand.buffer)
 
         # The last vector moves back to end with the run. What it repeats is stored again, but not counted again.
-        last = code.max(n - width, 0)
+        last, dividers = code.max(n - width, 0), self.steps.dividers(runs)
         with code.loop(n, width) as due:
             position = code.min(due, last)
-            values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width))
+            values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width), dividers)
             for step, writer in writers:
                 writer.store(position, values[step])
             for step, accumulator in accumulators:
@@ -129,5 +135,7 @@ class SweepEmitter:
                     accumulator.keep_only(valid)
             for _, accumulator in accumulators:
                 accumulator.accept(position)
-        for _, output in [*writers, *accumulators]:
-            output.finish()
+        for _, accumulator in accumulators:
+            accumulator.collapse()
+        for finish in [*(output.finish for _, output in accumulators), *(output.finish for _, output in writers)]:
+            finish()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ofg.backends.numba.combining import COMBINE, identity
+from ofg.backends.numba.layout import TILE_SIZE
 from ofg.backends.numba.machine import Code, Int, Integer
 from ofg.backends.numba.plan import Combine
 from ofg.backends.numba.vectors import Lanes
@@ -39,6 +40,8 @@ def unpack(
         dense = code.select(stride == size, n & -lanes.width, 0)
         with code.loop(dense, lanes.width) as i:
             move(lanes.width, target + i * size, i)
+            for line in range(0, lanes.width * size, 64):  # so that memory is busy too, with the next tile
+                code.prefetch(target + (i + TILE_SIZE) * size + line)
         whole = code.max(n & -_UNROLL, dense)
         with code.loop(whole, _UNROLL, start=dense) as i:
             for k in range(_UNROLL):

@@ -182,7 +182,9 @@ class Translation:
         shape = [edges[-1] if axis == along else length for axis, length in enumerate(shapes[0])]
         joined = self._assembled(node.outputs[0].type.dtype, shape, "set")
         for piece, own, first in zip(node.inputs, shapes, edges, strict=False):
-            self._write(self._access(views.narrowed(lengths, joined, along, first, own[along])), self.view(piece), "set")
+            self._write(
+                self._access(views.narrowed(lengths, joined, along, first, own[along])), self.view(piece), "set"
+            )
         return joined
 
     def _split(self, node: Apply) -> list[View]:
@@ -283,6 +285,8 @@ _READERS: dict[type, Callable[[Translation, Apply], View | list[View]]] = {
     Alloc: Translation._alloc,
     SpecifyShape: Translation._specify_shape,
     DimShuffle: lambda self, node: views.shuffled(self.lengths, self.view(node.inputs[0]), node.op.new_order),
-    Subtensor: lambda self, node: views.indexed(self.lengths, self.view(node.inputs[0]), self._entries(index_entries(node))),
+    Subtensor: lambda self, node: views.indexed(
+        self.lengths, self.view(node.inputs[0]), self._entries(index_entries(node))
+    ),
     Shape_i: lambda self, node: self.whole(Count("int64", [], [], self.view(node.inputs[0]).shape[node.op.i])),
 }

@@ -48,8 +48,18 @@ class Lanes:
     def constant(self, value: Any, dtype: DTypeLike) -> "Vector":
         """The same number in every lane, or one number for each."""
         dtype = np.dtype(dtype)
-        values = np.broadcast_to(np.asarray(value).astype(dtype), self.width).tolist()
-        return Vector(self, ir.Constant(self.type_of(dtype), values), dtype)
+        values = np.broadcast_to(np.asarray(value).astype(dtype), self.width)
+        return Vector(self, ir.Constant(self.type_of(dtype), values.tolist()), dtype)
+
+    def coefficient(self, value: float, dtype: np.dtype) -> "Vector":
+        """A constant that is read from memory where it is used. LLVM would broadcast it into a scarce register."""
+        module, name = self.builder.module, f"{dtype.name}x{self.width}_{value.hex()}"
+        if name not in module.globals:
+            table = ir.GlobalVariable(module, self.type_of(dtype), name)
+            table.initializer, table.linkage = self.constant(value, dtype).value, "internal"
+        loaded = self.builder.load(module.globals[name])
+        loaded.set_metadata("invariant.load", module.add_metadata([]))
+        return Vector(self, loaded, dtype)
 
     def of(self, singles: Sequence["Vector"]) -> "Vector":
         value = ir.Constant(self.type_of(singles[0].dtype), None)
@@ -62,7 +72,9 @@ class Lanes:
 
     def of_int(self, number: Integer, dtype: DTypeLike) -> "Vector":
         single, words = self.on(self.code, 1), np.dtype("int64")
-        return self.splat(Vector(single, self.builder.bitcast(as_value(number), single.type_of(words)), words).astype(dtype))
+        return self.splat(
+            Vector(single, self.builder.bitcast(as_value(number), single.type_of(words)), words).astype(dtype)
+        )
 
     def load(self, address: Integer, dtype: np.dtype) -> "Vector":
         pointer = self.code.pointer(address, self.type_of(dtype, in_memory=True))

@@ -1,6 +1,7 @@
 """Measure the vector maths against mpmath. As a program, print the table in docs/numba.md."""
 
 import sys
+from functools import cache
 
 import mpmath as mp
 import numpy as np
@@ -50,6 +51,7 @@ FUNCTIONS = {
 }
 
 
+@cache
 def compile_in_loop(function, dtype, n_arguments=1):
     inputs = [pt.vector(dtype=dtype) for _ in range(n_arguments)]
     compiled = compile_graph(inputs, ofg.op(lambda *xs: function(*xs))(*inputs), "NUMBA")

@@ -1,69 +1,36 @@
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.compile.mode import get_mode
-from pytensor.graph.traversal import toposort
+from pytensor.scalar.loop import ScalarLoop
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
 import ofg
 from examples import defective_circuits
-from ofg.backends.numba import scalar_ops
+from ofg.backends.numba import objects, scalar_ops
 from ofg.backends.numba.partition import MAX_OPERANDS
-from ofg.backends.numba.plan import Compute, Stage, plan_loop
-from ofg.backends.numba.region import Loop
+from ofg.backends.numba.region import Region
 from ofg.body import Body
-from tests.support import PLAIN, compile_graph, evaluate, loops_of, ops_of, run_python
+from tests.support import PLAIN, compile_graph, evaluate, fused, loops_of, ops_of, run_python
 
 rng = np.random.default_rng(0)
 
 
-def fused(formula, *inputs):
-    """The formula as an op, compiled for Numba, which must have given it a loop."""
-    compiled = compile_graph(inputs, ofg.op(formula)(*inputs), "NUMBA")
-    assert loops_of(compiled)
-    return compiled
-
-
 def test_value_and_gradient_are_one_loop_of_vector_instructions():
-    with pytensor.config.change_flags(numba__cache=False):  # cached code cannot be inspected
-        compiled = defective_circuits.compile_value_and_gradient(defective_circuits.log_likelihood)
-        compiled(*defective_circuits.load_circuits(), 0.1, 2.0, 30.0)
-    assert [type(op) for op in ops_of(compiled)] == [Loop]
-    jitted = compiled.vm.jit_fn
-    (llvm,), (assembly,) = jitted.inspect_llvm().values(), jitted.inspect_asm().values()
-    assert len(re.findall(r"(fmul|fadd|call) <(4|8|16) x double>", llvm)) > 50
-    assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", assembly)
-    assert not scalar_maths_calls(llvm)
-
-
-def test_the_search_for_scalar_calls_finds_those_of_stock():
-    x = pt.dvector("x")
-    with pytensor.config.change_flags(numba__cache=False):
-        compiled = compile_graph([x], pt.exp(x).sum(), "NUMBA")
-        compiled(np.ones(3))
-    assert not loops_of(compiled)
-    assert scalar_maths_calls(*compiled.vm.jit_fn.inspect_llvm().values()) == {"exp"}
-
-
-def scalar_maths_calls(llvm):
-    return set(re.findall(r"@(?:llvm\.)?(exp|expm1|log|log1p|pow)(?:\.\w+)?\(", llvm))
-
-
-def test_plan_hoists_what_does_not_vary():
-    x, a = pt.dvector("x"), pt.dscalar("a")
-    out = pt.sqrt(pt.exp(x * pt.log(a)).sum())
-    plan = plan_loop([x, a], list(toposort([out])), [out])
-    computed = {stage: [step.op for step in plan.actions(Compute, stage).values()] for stage in Stage}
-    assert computed == {Stage.BEFORE: [ps.log], Stage.LOOP: [ps.mul, ps.exp], Stage.AFTER: [ps.sqrt]}
+    (region,) = ops_of(defective_circuits.compile_value_and_gradient(defective_circuits.log_likelihood))
+    assert [len(sweep.dims) for sweep in region.plan.sweeps] == [0, 1, 0]
+    module = objects.optimized_module(region.plan, "kernel")
+    assert len(re.findall(r"(fmul|fadd|call) <(4|8|16) x double>", str(module))) > 50
+    assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", objects.target_machine().emit_assembly(module))
 
 
 def test_loop_waits_for_an_operand_that_stock_computes():
@@ -72,10 +39,11 @@ def test_loop_waits_for_an_operand_that_stock_computes():
     assert len(loops_of(compiled)) == 1
 
 
-def test_a_sum_that_is_used_again_ends_the_loop():
-    x, value = pt.dvector("x"), rng.uniform(1, 2, 300)
+def test_a_total_that_is_used_again_takes_a_second_pass():
+    x, value = pt.dvector("x"), rng.uniform(1, 2, 5000)
     compiled = fused(lambda x: pt.log(x + pt.exp(x).sum()), x)
-    assert len(loops_of(compiled)) == 2
+    (region,) = loops_of(compiled)
+    assert [bool(phase.tiled) for phase in region.plan.phases] == [True, True]
     assert_allclose(compiled(value), np.log(value + np.exp(value).sum()))
 
 
@@ -85,7 +53,7 @@ def test_unrelated_vectors_may_differ_in_length():
     assert_allclose(compiled(np.ones(3), np.ones(50), 2), 3 * np.exp(2) + 50 * np.tanh(2))
 
 
-def test_a_long_formula_is_cut_into_several_loops():
+def test_a_long_formula_is_cut_into_several_regions():
     def formula(x):
         for step in range(MAX_OPERANDS // 2):
             x = pt.tanh(x + step / 100) if step % 20 == 0 else abs(x - 0.01 * step)
@@ -153,8 +121,39 @@ def test_an_op_without_a_vector_form_stays_in_the_loop():
         return (pt.exp(pt.j0(x)) * (20 // n) + pt.arctan2(x, n) + x.astype("int32")).sum()
 
     compiled = fused(formula, x, n)
-    assert [type(op) for op in ops_of(compiled)] == [Loop]
+    assert [type(op) for op in ops_of(compiled)] == [Region]
     assert_allclose(compiled(*inputs.values()), evaluate(formula(x, n), inputs, PLAIN))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_division_by_a_repeated_value_is_as_good_as_division(dtype):
+    info = np.finfo(dtype)
+    compiled = fused(lambda x, d: (x / d, pt.exp(x)), pt.vector(dtype=dtype), pt.scalar(dtype=dtype))
+    whole = np.arange(-300, 300, dtype=dtype)
+    for divisor in whole[whole != 0]:
+        assert_array_equal(compiled(whole * divisor, divisor)[0], whole)
+    special = np.array([0, info.smallest_subnormal, 1e-15, 0.5, 3, 1e15, info.max, np.inf, np.nan], dtype)
+    special = np.concatenate([special, -special])
+    for divisor in special:
+        with np.errstate(all="ignore"):
+            got, expected = compiled(special, divisor)[0], special / divisor
+        assert_allclose(got, expected, rtol=info.eps, atol=info.smallest_subnormal)
+        assert_array_equal(np.signbit(got)[expected == expected], np.signbit(expected)[expected == expected])
+
+
+def test_lanes_of_a_scalar_loop_finish_on_their_own():
+    term, total, ratio = (ps.float64() for _ in range(3))
+    series = ScalarLoop([term, total], [term * ratio, total + term], [ratio], until=term < 1e-6)
+    x, n = pt.dvector("x"), pt.lvector("n")
+    inputs = {x: rng.uniform(0, 0.9, 41), n: rng.integers(0, 60, 41)}
+
+    def formula(x, n):
+        return tuple(Elemwise(series)(n, pt.ones_like(x), pt.zeros_like(x), x))
+
+    compiled = fused(formula, x, n)
+    assert "lane by lane" not in ofg.explain(compiled)
+    for got, expected in zip(compiled(*inputs.values()), evaluate(formula(x, n), inputs, PLAIN), strict=True):
+        assert_allclose(got, expected)
 
 
 VALUES = {
@@ -192,100 +191,12 @@ def test_each_vector_form_agrees_with_numpy(dtypes):
             outputs.append(output)
     assert len(outputs) > 15
     body = Body([x, y], outputs)
-    loop = Loop(body.inputs, body.outputs, fgraph=body.freeze())
+    loop = Region(body.inputs, body.outputs, fgraph=body.freeze())
     with np.errstate(all="ignore"):
         expected = compile_graph([x, y], outputs, PLAIN)(*values)
     got = compile_graph([x, y], loop(x, y), pytensor.Mode("numba", None))(*values)
     for output, ours, theirs in zip(outputs, got, expected, strict=True):
         assert_array_equal(ours, theirs, err_msg=str(output), strict=True)
-
-
-UNARY_STEPS = [
-    pt.tanh,
-    pt.sigmoid,
-    pt.softplus,
-    pt.sin,
-    pt.neg,
-    lambda v: pt.log1p(v * v),
-    lambda v: pt.exp(-abs(v)),
-]
-BINARY_STEPS = [
-    pt.add,
-    pt.mul,
-    pt.sub,
-    pt.maximum,
-    lambda a, b: pt.switch(a > 0.3, a, b),
-    lambda a, b: a / (2 + b * b),
-]
-LAYOUTS = [
-    lambda a: a,
-    np.asfortranarray,
-    lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
-    lambda a: np.flip(np.flip(a).copy()),
-    lambda a: np.broadcast_to(a[..., :1], a.shape),
-]
-SHAPES = {
-    1: [(0,), (1,), (7,), (64,), (256,), (1031,)],
-    2: [(0, 3), (3, 0), (1, 1), (2, 5), (150, 4), (3, 600), (9, 100), (5, 256), (40, 16)],
-    3: [(2, 0, 2), (2, 3, 4), (90, 2, 2), (3, 20, 30), (2, 2, 300), (17, 1, 13)],
-}
-
-
-def maths_left_to_stock(fgraph):
-    """Elementary functions of arrays that are computed outside every loop of ours."""
-    found = []
-    for node in fgraph.apply_nodes:
-        if isinstance(node.op, Elemwise) and not all(node.outputs[0].broadcastable):
-            op = node.op.scalar_op
-            scalar_ops_used = [inner.op for inner in op.fgraph.apply_nodes] if hasattr(op, "fgraph") else [op]
-            found += [used for used in scalar_ops_used if type(used) in scalar_ops.ELEMENTARY]
-        elif hasattr(node.op, "fgraph") and not isinstance(node.op, Loop):
-            found += maths_left_to_stock(node.op.fgraph)
-    return found
-
-
-@settings(max_examples=25, phases=[Phase.generate])
-@given(st.integers(0, 2**32))
-def test_random_graphs_shapes_and_strides_agree_with_python(seed):
-    rng = np.random.default_rng(seed)
-
-    def pick(options):
-        return options[rng.integers(len(options))]
-
-    rank, dtype = pick([1, 2, 2, 3]), pick(["float64", "float64", "float32"])
-    patterns = [[False] * rank, *(rng.random((3, rank)) < 0.4)]
-    inputs = [pt.tensor(dtype=dtype, shape=[1 if unit else None for unit in pattern]) for pattern in patterns]
-    pool = [pt.tanh(inputs[0]) * inputs[1], *inputs]
-    for _ in range(7):
-        a, b = pool[0], pick(pool)
-        axes = tuple(np.flatnonzero(rng.random(rank) < 0.6))
-        kind = rng.random()
-        if kind < 0.15:
-            pool.append(pt.tanh(a.sum(axes, keepdims=True) / 100))
-        else:
-            pool.insert(0, pick(UNARY_STEPS)(a) if kind < 0.45 else pick(BINARY_STEPS)(a, b))
-    outputs = [pool[0].sum(), pick(pool), pt.tanh(pool[1] * inputs[0] + inputs[0]).sum(axes)]
-
-    def with_gradients(outputs):
-        return [*outputs, *pytensor.grad(outputs[0], inputs, disconnected_inputs="ignore")]
-
-    ours = compile_graph(inputs, with_gradients(ofg.OpFromGraph(inputs, outputs)(*inputs)), "NUMBA")
-    theirs = compile_graph(inputs, with_gradients(outputs), PLAIN)
-    assert loops_of(ours)
-    assert not maths_left_to_stock(ours.maker.fgraph)
-    # Numba compiles anew for each mix of layouts, so a graph keeps one.
-    layouts = [pick(LAYOUTS) for _ in inputs]
-    for shape in SHAPES[rank]:
-        arrays = [
-            layout(rng.normal(size=np.where(pattern, 1, shape)).astype(dtype))
-            for pattern, layout in zip(patterns, layouts, strict=True)
-        ]
-        for array in arrays:
-            array.flags.writeable = False
-        tolerance = 1e-11 if dtype == "float64" else 2e-4
-        for got, expected in zip(ours(*arrays), theirs(*arrays), strict=True):
-            assert_allclose(got, expected, rtol=tolerance, atol=tolerance, strict=True)
-            assert not any(np.shares_memory(got, array) for array in arrays)
 
 
 def test_transposed_operands_are_read_in_place():
@@ -295,7 +206,7 @@ def test_transposed_operands_are_read_in_place():
         rng.normal(size=(30, 20)),
         rng.normal(size=(20, 30)),
     )
-    assert [type(op) for op in ops_of(compiled)] == [Loop]
+    assert [type(op) for op in ops_of(compiled)] == [Region]
     assert_allclose(compiled(a, b), np.exp(a * b.T))
 
 
@@ -304,7 +215,7 @@ def test_loops_inside_a_scan():
     step = ofg.op(lambda state: pt.tanh(state) + 0.5)
     compiled = compile_graph([x], pytensor.scan(step, outputs_info=x, n_steps=2, return_updates=False), "NUMBA")
     (scan,) = (op for op in ops_of(compiled) if isinstance(op, Scan))
-    assert any(isinstance(node.op, Loop) for node in scan.fgraph.apply_nodes)
+    assert any(isinstance(node.op, Region) for node in scan.fgraph.apply_nodes)
     assert_allclose(compiled(np.ones(3))[-1], np.tanh(np.tanh(1) + 0.5) + 0.5)
 
 
@@ -336,3 +247,19 @@ def test_a_fresh_process_unpickles_a_function_and_loads_its_cached_code(tmp_path
     value, hits = run_python(code, cwd=tmp_path).split()
     assert_allclose(float(value), 4 * np.exp(1.75))
     assert hits == "1"
+
+
+def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path):
+    code = """
+        import numpy, pytensor, pytensor.tensor as pt, ofg
+        x = pt.dmatrix()
+        print(pytensor.function([x], ofg.softmax(x, 1), mode="NUMBA")(numpy.ones((2, 4)))[0, 0])
+    """
+    run = partial(run_python, code, PYTENSOR_FLAGS=f"base_compiledir={tmp_path},cxx=")
+    with ThreadPoolExecutor() as pool:
+        assert [job.result() for job in [pool.submit(run), pool.submit(run)]] == ["0.25\n"] * 2
+    (stored,) = tmp_path.rglob("*.o")
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[: len(whole) // 2])
+    assert run() == "0.25\n"
+    assert stored.read_bytes() == whole

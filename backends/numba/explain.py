@@ -1,0 +1,26 @@
+"""`explain`: what a compiled function fused, what it left to PyTensor, and why."""
+
+from pkgutil import resolve_name
+
+from pytensor.compile import Function
+from pytensor.link.numba.linker import NumbaLinker
+
+from ofg import compilation
+
+
+class Explanation(str):
+    """Text that reads the same whether it is printed or echoed."""
+
+    __repr__ = str.__str__
+
+
+def explain(function: Function) -> str:
+    """Describe each region of a function from `pytensor.function`, and give a reason for each other node."""
+    if not isinstance(function, Function):
+        raise TypeError(f"explain takes a function from pytensor.function, not {type(function).__name__}.")
+    fgraph, linker = function.maker.fgraph, function.maker.linker
+    if not isinstance(linker, NumbaLinker):
+        return Explanation(f"Nothing is fused: regions are made for Numba, and this uses {type(linker).__name__}.")
+    if not compilation.was_applied(fgraph):
+        return Explanation("Nothing is fused: the function holds no ofg op, and was not compiled under ofg.enable().")
+    return Explanation("\n".join(resolve_name("ofg.backends.numba.report:describe")(fgraph)))

@@ -1,0 +1,187 @@
+"""Reductions, slices, joins and lookups inside a region."""
+
+import tracemalloc
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.gradient import grad
+from pytensor.tensor.elemwise import DimShuffle
+
+import ofg
+from ofg.backends.numba.plan import Place
+from tests.backends.numba import random_graphs
+from tests.support import PLAIN, compile_enabled, compile_graph, fused, loops_of, ops_of
+
+rng = np.random.default_rng(0)
+x, y, M, at = pt.dvector("x"), pt.dvector("y"), pt.dmatrix("M"), pt.lvector("at")
+
+
+def layer_norm(M, x):
+    centred = M - M.mean(1, keepdims=True)
+    return pt.softplus(centred / pt.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * x)
+
+
+ONE_PASS = {
+    "softmax": lambda: ([M], pt.special.softmax(M, 1)),
+    "log_softmax along axis 0": lambda: ([M], pt.special.log_softmax(M, 0)),
+    "logsumexp": lambda: ([M], ofg.logsumexp(M, 1)),
+    "layer norm": lambda: ([M, x], layer_norm(M, x)),
+    "stencil": lambda: ([y], y[2:] - 2 * y[1:-1] + y[:-2]),
+    "mixture": lambda: ([x, y], ofg.logsumexp(-((y[:, None] - x) ** 2), 1)),
+    "stacked columns": lambda: ([y], ofg.logsumexp(pt.stack([y, -y * y, pt.tanh(y)], 1), 1)),
+    "group effects": lambda: ([x, y, at], pt.exp(x[at] * y)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_PASS)
+def test_value_and_gradient_take_one_pass_and_no_temporary(name):
+    inputs, value = ONE_PASS[name]()
+    outputs = [value, *grad(pt.sin(value).sum(), [v for v in inputs if v is not at])]
+    ours, theirs = compile_enabled(inputs, outputs, "NUMBA"), compile_graph(inputs, outputs, PLAIN)
+    (region,) = (op for op in ops_of(ours) if not isinstance(op, DimShuffle))
+    assert sum(bool(phase.tiled) for phase in region.plan.phases) == 1
+    assert not [buffer for buffer in region.plan.buffers if buffer.place is Place.TEMPORARY and any(buffer.dims)]
+    for rows, columns in [(3, 2), (2500, 3), (70, 131), (3, 2500)]:
+        arrays = {M: (rows, columns), x: columns, y: rows}
+        arrays = [rng.integers(0, columns, rows) if v is at else rng.normal(size=arrays[v]) for v in inputs]
+        for got, expected in zip(ours(*arrays), theirs(*arrays), strict=True):
+            assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
+
+
+@settings(max_examples=6, phases=[Phase.generate])
+@given(st.integers(0, 2**32))
+def test_random_graphs_shapes_and_strides_agree_with_python(seed):
+    random_graphs.check(seed)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8", "bool"])
+def test_each_reduction_over_any_axes(dtype):
+    T = pt.tensor3(dtype=dtype)
+    reductions = [(pt.sum, 0), (pt.prod, 1), (pt.max, (0, 2)), (pt.min, 2), (pt.any, (1, 2)), (pt.all, None)]
+    outputs = [pt.exp(T.astype("float64")), *(reduce(T, axes) for reduce, axes in reductions)]
+    ours, theirs = compile_enabled([T], outputs, "NUMBA"), compile_graph([T], outputs, PLAIN)
+    assert len(ops_of(ours)) == 1
+    for shape in [(1, 1, 1), (70, 3, 2), (2, 3, 70)]:
+        array = rng.integers(-2, 4, shape).clip(0 if dtype == "uint8" else None).astype(dtype)
+        for got, expected in zip(ours(array)[1:], theirs(array)[1:], strict=True):
+            assert_array_equal(got, expected, strict=True)
+
+
+def test_extremes_propagate_nan_and_refuse_an_empty_axis():
+    compiled = fused(lambda M: (pt.tanh(M).max(1), pt.tanh(M).min(0)), M)
+    for shape in [(3, 4), (50, 3), (3, 50)]:
+        for position in rng.permutation(np.prod(shape))[:12]:
+            array = np.zeros(shape)
+            array.flat[position] = np.nan
+            for got, expected in zip(compiled(array), (array.max(1), array.min(0)), strict=True):
+                assert_array_equal(got, expected)
+    with pytest.raises(ValueError, match="empty axis"):
+        compiled(np.ones((3, 0)))
+
+
+def test_long_rows_are_summed_as_accurately_as_by_numpy():
+    compiled, n = fused(lambda M: pt.exp(M).sum(1), M), 10_000_000
+    assert_allclose(compiled(np.broadcast_to(0.1, (2, n))), n * compiled([[0.1]])[0], rtol=4e-15)
+
+
+def test_slices_have_python_s_meaning_for_any_bounds():
+    start, stop = pt.lscalars(2)
+    steps = [1, 3, -1, -2]
+    compiled = fused(lambda x, start, stop: tuple(pt.exp(x[start:stop:step]) for step in steps), x, start, stop)
+    for length in (0, 1, 5):
+        array = np.arange(float(length))
+        for bounds in np.array(np.meshgrid(*[[-(2**63), -6, -5, -1, 0, 1, 4, 5, 2**63 - 1]] * 2)).reshape(2, -1).T:
+            for got, step in zip(compiled(array, *bounds), steps, strict=True):
+                assert_allclose(got, np.exp(array[bounds[0] : bounds[1] : step]), strict=True)
+
+
+INDEXINGS = {
+    "rows": lambda M, at: M[at],
+    "columns of a slice": lambda M, at: M[::-1, at],
+    "two vectors": lambda M, at: M[at, at[::-1]],
+    "outer": lambda M, at: M[at[:, None], at],
+    "beside a constant": lambda M, at: M[at, -1],
+    "apart": lambda M, at: pt.stack([M, -M], 1)[at, :, at],
+    "computed": lambda M, at: pt.tanh(M)[-1 - at],
+}
+
+
+@pytest.mark.parametrize("name", INDEXINGS)
+def test_lookups_and_their_gradients_check_bounds(name):
+    value = pt.exp(INDEXINGS[name](M, at))
+    outputs = [value, grad(pt.sin(value).sum(), M)]
+    ours, theirs = compile_enabled([M, at], outputs, "NUMBA"), compile_graph([M, at], outputs, PLAIN)
+    assert "AdvancedSubtensor" in ofg.explain(ours).split("Left")[0]
+    for size, n in [(3, 50), (40, 3), (3, 0)]:
+        arrays = rng.normal(size=(size, size)), rng.integers(-size, size, n)
+        for got, expected in zip(ours(*arrays), theirs(*arrays), strict=True):
+            assert_allclose(got, expected, strict=True)
+    for outside in (3, -4, 2**40):
+        with pytest.raises(IndexError, match="out of bounds"):
+            ours(np.ones((3, 3)), [0] * 40 + [outside])
+
+
+def test_a_scatter_checks_bounds_and_lengths():
+    compiled = fused(lambda x, y, at: pt.exp(x)[at].inc(pt.tanh(y)), x, y, at)
+    assert len(ops_of(compiled)) == 1
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled([1, 2], [1], [2])
+    with pytest.raises(ValueError, match="different lengths"):
+        compiled([1, 2], [1], [0, 1])
+
+
+def test_bad_positions_and_sizes_raise():
+    with pytest.raises(IndexError, match="out of bounds"):
+        fused(lambda M: pt.exp(M[:, 3]), M)(np.ones((2, 3)))
+    with pytest.raises(ValueError, match="different lengths"):
+        fused(lambda M, x: pt.exp(pt.concatenate([M, x[None]])).sum(0), M, x)(np.ones((2, 3)), np.ones(2))
+    pieces = fused(lambda x, at: tuple(map(pt.exp, pt.split(x, at, n_splits=2))), x, at)
+    assert [len(piece) for piece in pieces(np.ones(5), [2, 3])] == [2, 3]
+    for sizes in ([2, 2], [6, -1], [5], [], [2, 3, 0]):
+        with pytest.raises(ValueError, match="split size"):
+            pieces(np.ones(5), sizes)
+
+
+def test_a_value_that_broadcasts_at_run_time_is_left_to_stock():
+    compiled = fused(lambda x, y: pt.zeros_like(x)[1:].inc(pt.exp(y)), x, y)
+    assert_array_equal(compiled(np.ones(3), [0.0]), [0, 1, 1])
+
+
+def test_an_array_may_meet_its_own_transpose():
+    compiled, array = fused(lambda M: pt.exp(M) * pt.exp(M).T + pt.exp(M).sum(0)[:, None], M), rng.normal(size=(60, 60))
+    assert_allclose(compiled(array), np.exp(array + array.T) + np.exp(array).sum(0)[:, None])
+
+
+def test_results_are_freed_when_a_kernel_raises():
+    compiled, indices = fused(lambda x, at: pt.exp(x[at]), x, at), np.full(100_000, 7)
+    compiled(np.ones(8), indices)
+    tracemalloc.start()
+    for _ in range(20):
+        with pytest.raises(IndexError):
+            compiled(np.ones(3), indices)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < indices.nbytes < peak
+
+
+def test_plain_arithmetic_and_lone_reductions_stay_with_stock():
+    assert not loops_of(compile_enabled([x, y, M], [x * y + 1, M.sum(0)], "NUMBA"))
+
+
+def test_explain_says_what_was_fused_and_why_the_rest_was_not():
+    value = pt.j0(pt.exp(M @ x)).sum()
+    text = ofg.explain(compile_enabled([M, x], value, "NUMBA"))
+    assert "Fused: Exp, J0, Sum" in text
+    assert "lane by lane, for want of a vector form: J0" in text
+    assert "Left to PyTensor, as it is not elementwise work" in text
+    assert "ofg.enable()" in ofg.explain(compile_graph([M, x], value, "NUMBA"))
+    assert "made for Numba" in ofg.explain(compile_enabled([M, x], value))
+    scanned = pytensor.scan(pt.tanh, outputs_info=x, n_steps=2, return_updates=False)
+    assert "Inside Scan:\n  Fused: Tanh" in ofg.explain(compile_enabled([x], scanned, "NUMBA"))
+    with pytest.raises(TypeError, match=r"pytensor\.function"):
+        ofg.explain(value)
