@@ -1,12 +1,14 @@
 """PyTensor's own Numba code for a scalar op, for use inside a loop of ours."""
 
+import inspect
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import pytensor.scalar as ps
 from pytensor import config
-from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
+from pytensor.link.numba.cache import compile_numba_function_src
+from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key, numba_njit
 
 
 def lane_function(op: ps.ScalarOp, dtypes: Sequence[str]) -> tuple[Any, str | None]:
@@ -17,4 +19,11 @@ def lane_function(op: ps.ScalarOp, dtypes: Sequence[str]) -> tuple[Any, str | No
 # Numba takes a while over each, and a long formula uses the same few many times.
 @lru_cache(maxsize=256)
 def _jitted(op: ps.ScalarOp, dtypes: tuple[str, ...], fastmath: bool) -> tuple[Any, str | None]:
-    return numba_funcify_and_cache_key(op, node=op.make_node(*(ps.get_scalar_type(dtype)() for dtype in dtypes)))
+    node = op.make_node(*(ps.get_scalar_type(dtype)() for dtype in dtypes))
+    function, key = numba_funcify_and_cache_key(op, node=node)
+    if inspect.getfullargspec(inspect.unwrap(function)).varargs is None:
+        return function, key
+    # An op that runs in object mode takes `*inputs`, which only Numba's own calls know how to pack.
+    names = ", ".join(f"x{position}" for position in range(len(dtypes)))
+    source = f"def by_position({names}): return function({names})"
+    return numba_njit(compile_numba_function_src(source, "by_position", {"function": function})), key

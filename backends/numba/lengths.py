@@ -33,7 +33,9 @@ class Lengths:
         if stop is None and start in (None, self.zero) and step == 1:
             return self.zero, length
         first = self.zero if start is None and step > 0 else self.number("first", length, start, step)
-        return first, self.number("count", length, start, stop, step)
+        return first, length if (start, stop, step) == (None, None, -1) else self.number(
+            "count", length, start, stop, step
+        )
 
     def index(self, length: Number, index: Number) -> Number:
         wrapped = self.number("wrapped", length, index)

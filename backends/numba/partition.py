@@ -54,6 +54,7 @@ class Partition:
         if not any(isinstance(node.op, (*WRITES, AdvancedSubtensor)) for node in self.fusible):
             return
         whole = Translation([], [node for node in self._nodes if node in self.fusible], outputs)
+        whole.trust_static_shapes()
         self.fusible -= {node for node, value, target in whole.assumed if not whole.lengths.is_like(value, target)}
         uses = Counter([*outputs, *(variable for node in self._nodes for variable in node.inputs)])
         for node in (node for node in self._nodes if isinstance(node.op, WRITES) and not is_zeros(node.inputs[0])):

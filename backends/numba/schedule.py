@@ -49,10 +49,11 @@ class Schedule:
     def __init__(self, translation: Translation, results: Sequence[Array]) -> None:
         self._translation, self._work = translation, translation.work
         self._unite_dims()
-        spaces = sorted((work.dims for work in self._work), key=lambda dims: -len(space_of(dims)))
-        # The leading axes of the largest arrays come first.
-        self.dims = {dim: None for dims in spaces for dim in (dim.root for dim in dims if dim)}
-        self.order = {dim: position for position, dim in enumerate(self.dims)}
+        # Leading axes come first: those with the most axes after them in any loop.
+        depths: dict[Dim, int] = {}
+        for loop in ([dim.root for dim in work.dims if dim] for work in self._work):
+            depths |= {dim: max(depths.get(dim, 0), len(loop) - axis) for axis, dim in enumerate(loop)}
+        self.order = {dim: position for position, dim in enumerate(sorted(depths, key=lambda dim: -depths[dim]))}
 
         self._stored = set(results)
         for work in self._work:

@@ -73,6 +73,11 @@ class Translation:
             self._views[variable] = self.whole(array)
         return self._views[variable]
 
+    def trust_static_shapes(self) -> None:
+        for variable, view in self._views.items():
+            for length, static in zip(view.shape, getattr(variable.type, "shape", ()), strict=True):
+                self.lengths.require_equal(length, length if static is None else self.lengths.constant(static))
+
     def whole(self, array: Array) -> View:
         return View.of(array, self.lengths.zero)
 

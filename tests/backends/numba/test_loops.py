@@ -125,6 +125,11 @@ def test_an_op_without_a_vector_form_stays_in_the_loop():
     assert_allclose(compiled(*inputs.values()), evaluate(formula(x, n), inputs, PLAIN))
 
 
+@pytest.mark.filterwarnings("ignore:Numba will use object mode")
+def test_an_op_that_numba_runs_in_object_mode_stays_in_the_loop():
+    assert_allclose(fused(lambda x: pt.tri_gamma(pt.exp(x)), pt.dvector())([0.0] * 20), np.pi**2 / 6)
+
+
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_division_by_a_repeated_value_is_as_good_as_division(dtype):
     info = np.finfo(dtype)
