@@ -167,14 +167,14 @@ def _sum_of_exp(variable: Variable, producer: Producer) -> tuple[Variable, Axes]
     return x, _axes(node.op.axis, x)
 
 
-def _softmax_of(variable: Variable, producer: Producer) -> tuple[Variable, Axes] | None:
+def softmax_of(variable: Variable, producer: Producer) -> tuple[Any, Axes] | None:
     """`(x, axes)` if the variable is a softmax in any spelling."""
     if (node := producer(variable)) is None:
         return None
     if isinstance(node.op, special.Softmax):
         return node.inputs[0], _axes(node.op.axis, node.inputs[0])
     if _softmax.made(node.op):
-        return _softmax_of(node.op.body_for(node.inputs).bind(node.inputs)[0], producer)
+        return softmax_of(node.op.body_for(node.inputs).bind(node.inputs)[0], producer)
     return _exp_over_its_sum(node, producer) if isinstance(core_op(node), ps.TrueDiv) else None
 
 
@@ -198,7 +198,7 @@ def _from_log(node: Apply, producer: Producer) -> list[Variable] | None:
     while (source := producer(argument)) and isinstance(source.op, DimShuffle | Subtensor | AdvancedSubtensor):
         selections.append(source)
         argument = source.inputs[0]
-    if found := _softmax_of(argument, producer):
+    if found := softmax_of(argument, producer):
         result = log_softmax(*found)
     elif found := _sum_of_exp(argument, producer):
         result = logsumexp(*found)

@@ -35,4 +35,5 @@ __all__ = [
     "vjp",
 ]
 
-_import_after("pymc.logprob", "ofg.distributions.logprob")
+_import_after("pymc", "ofg.distributions")
+_import_after("pytensor.link.jax.dispatch", "ofg.backends.jax")

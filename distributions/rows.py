@@ -1,0 +1,96 @@
+"""Which rows have which status, and the data and parameters of just those rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.exceptions import NotConstantValueError
+from pymc.pytensorf import constant_fold
+from pytensor.compile.builders import SymbolicOp
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.graph.traversal import graph_inputs
+from pytensor.link.basic import JITLinker
+from pytensor.link.numba.linker import NumbaLinker
+
+from ofg import compat
+from ofg.gradients.families import Status
+
+
+def known_value(variable: Any) -> np.ndarray | None:
+    """The value of a graph of constants."""
+    if not all(isinstance(root, Constant) for root in graph_inputs([variable])):
+        return None
+    try:
+        return np.asarray(constant_fold([variable])[0])
+    except NotConstantValueError:
+        return None
+
+
+def is_at(value: Any, limit: Any, is_discrete: bool) -> Any:
+    """For arrays and for variables. A reading that was stored in float32 is at a limit that rounds to it."""
+    equal = pt.eq if isinstance(value, Variable) else np.equal
+    return equal(value, limit) if is_discrete else equal(value, limit) | equal(value, limit.astype("float32"))
+
+
+class _AtLeastRows(SymbolicOp):
+    """The positions where a vector is true, and perhaps others: a tracing backend needs to know how many."""
+
+    def build_inner_graph(self, mask: Any) -> list[Variable]:
+        return [pt.flatnonzero(mask)]
+
+
+@node_rewriter([_AtLeastRows])
+def choose_rows(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    linker, mask = compat.get_active_mode(fgraph).linker, pt.as_tensor(node.inputs[0])
+    traces = isinstance(linker, JITLinker) and not isinstance(linker, NumbaLinker)
+    # A bare `arange` would be rewritten to a slice, whose end JAX cannot trace.
+    return [pt.maximum(pt.arange(mask.shape[0]), 0) if traces else pt.flatnonzero(mask)]
+
+
+optdb.register("ofg_choose_rows", dfs_rewriter(choose_rows), "minimum_compile", position=-0.015)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one status. Terms are computed at `value` and `end`, and `spread` puts them on those rows."""
+
+    status: Status
+    mask: Any
+    positions: Any
+    value: Any
+    end: Any
+    copies: np.ndarray | None = None  # for each row, which of the distinct values it has
+
+    def take(self, by_row: Any) -> Any:
+        return by_row if by_row.type.broadcastable[0] else by_row[self.positions]
+
+    def spread(self, terms: Any, total: Any) -> Any:
+        if self.copies is not None:
+            terms = terms[self.copies]
+        if not isinstance(self.positions, np.ndarray):
+            terms = pt.switch(pt.shape_padright(self.mask[self.positions], terms.ndim - 1), terms, 0)
+        return total[self.positions].inc(terms)
+
+
+def rows_with(status: Status, mask: Any, value: Any, end: Any, rows_are_alike: bool) -> Rows | None:
+    """None if there are known to be none. `value` may be a single limit, for all of them.
+
+    Where rows differ in nothing else, each distinct value is computed once.
+    """
+    if (known := known_value(mask)) is None:
+        positions = _AtLeastRows()(mask)
+    elif not len(positions := np.flatnonzero(known)):
+        return None
+    value, end = (column if column.type.broadcastable[0] else column[positions] for column in (value, end))
+    columns: list[Any] = [known_value(column) for column in (value, end)] if rows_are_alike else [None]
+    if known is not None and all(column is not None for column in columns) and len(columns[0]) > 1:
+        # Complex numbers sort as pairs, and much faster than rows of a matrix do.
+        pairs = np.column_stack(np.broadcast_arrays(*columns)).view(complex)[:, 0]
+        distinct, copies = np.unique(pairs, return_inverse=True)
+        if 2 * len(distinct) <= len(positions):
+            return Rows(status, mask, positions, pt.constant(distinct.real), pt.constant(distinct.imag), copies)
+    return Rows(status, mask, positions, value, end)

@@ -1,0 +1,35 @@
+"""Elementwise formulas whose derivatives are always finite, so that a zero weight on one adds exactly zero.
+
+Each slope is taken in forward mode, where `switch` drops the untaken branch whole, and is then a plain factor
+in either mode. Where it is NaN or infinite, as at the edge of a support, it counts as zero.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from ofg.products import jvp
+from ofg.tracing import op
+
+
+def with_finite_slopes(formula: Callable[..., Any], *args: Any) -> Any:
+    """`formula(*args)`, of float64 arguments."""
+    return _partial(*args, formula=formula, directions=())
+
+
+@op(inline=True)
+def _partial(*args: Any, formula: Callable[..., Any], directions: tuple[int, ...]) -> Any:
+    result = formula(*args)
+    for position in directions:
+        result = jvp(result, args[position], pt.ones_like(args[position]))
+    return pt.switch(abs(result) < np.inf, result, 0) if directions else result
+
+
+@_partial.pushforward
+def _(inputs: list[Any], tangents: list[Any], *, formula: Callable[..., Any], directions: tuple[int, ...]) -> Any:
+    slopes = (
+        _partial(*inputs, formula=formula, directions=tuple(sorted((*directions, i)))) for i in range(len(inputs))
+    )
+    return pt.add(*(slope * tangent for slope, tangent in zip(slopes, tangents, strict=True)))

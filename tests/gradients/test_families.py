@@ -1,0 +1,61 @@
+import mpmath as mp
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ofg.gradients import families, series, tails
+from ofg.gradients.families import Status
+from ofg.gradients.mixture import log_mixture
+from ofg.testing import check_op
+from tests.gradients.exact_families import FAMILIES, compiled, worst_error
+from tests.support import evaluate
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_status_matches_mpmath_in_value_and_gradient(name):
+    error, *where = worst_error(name, 25)
+    assert error < 1e-9, where
+
+
+@pytest.mark.parametrize("name", ["normal", "gamma", "negative_binomial"])
+def test_second_derivatives_match_mpmath(name):
+    error, *where = worst_error(name, 8, (Status.RIGHT,), order=2)
+    assert error < 1e-8, where
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_edges_of_the_support_have_zero_gradients(name):
+    _, *parameters = FAMILIES[name][2](np.random.default_rng(0))
+    x = np.array([-np.inf if name in ("normal", "logistic", "student_t") else -1.0, np.inf])
+    function = compiled(name, tuple(Status), len(parameters), 1)
+    results = np.reshape(function(x, [np.inf, np.inf], *np.tile(parameters, (2, 1)).T), (len(Status), -1, 2))
+    assert_array_equal(results[:, 0], [[-np.inf, -np.inf], [-np.inf, 0], [0, -np.inf], [0, -np.inf]])
+    assert_array_equal(results[:, 1:], 0)
+
+
+def test_forward_and_reverse_modes_agree_with_finite_differences():
+    check_op(lambda x, a: families.GAMMA.log_above(x, a, np.float64(1.5)), [0.4, 9.0], 2.0)
+    check_op(log_mixture, np.array([[0.3, -1.0], [2.0, 0.5]]), np.array([[0.2, 0.8]]))
+
+
+def test_a_zero_weight_has_exact_derivatives_at_second_order():
+    w, terms = pt.dscalar("w"), np.array([1.0, -0.5])
+    value = log_mixture(terms, pt.stack([w, 1 - w]))
+    slope = pytensor.grad(value, w)
+    expected = [mp.diff(lambda w: mp.log(w * mp.e + (1 - w) * mp.exp(-0.5)), 0, order) for order in range(3)]
+    assert_allclose(evaluate([value, slope, pytensor.grad(slope, w)], {w: 0.0}), np.array(expected, float))
+
+
+def test_a_row_that_nothing_explains_has_a_zero_gradient():
+    terms, weights = pt.dvectors(2)
+    value = log_mixture(terms, weights)
+    results = evaluate([value, *pytensor.grad(value, [terms, weights])], {terms: [-np.inf] * 2, weights: [0.5] * 2})
+    assert_array_equal(np.hstack(results), [-np.inf, 0, 0, 0, 0])
+
+
+def test_a_series_that_cannot_converge_in_time_gives_nan():
+    a = pt.dvector("a")
+    shapes = np.array([1e4, float(series.MAX_STEPS) ** 2 * 100])
+    assert_array_equal(np.isnan(evaluate(tails.gamma_tails(a, a)[0], {a: shapes}, "NUMBA")), [False, True])
