@@ -4,7 +4,7 @@ import platform
 import sys
 import tempfile
 
-NAMES = ["fusion", "censored", "likelihood", "indexing", "checking", "scaling"]
+NAMES = ["fusion", "censored", "torch_backend", "likelihood", "indexing", "checking", "scaling"]
 
 # One core for every contender, and an empty compile cache, both settled before any of them is imported.
 os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

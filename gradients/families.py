@@ -25,7 +25,7 @@ class Status(IntEnum):
 
 
 class Family:
-    """Functions of `x, *parameters`. Their derivatives must be finite, and zero where they are -inf."""
+    """Functions of `x, *parameters`. Their derivatives must be finite, even where they are -inf."""
 
     is_discrete = False
     is_smooth = True  # the density makes sense, and is smooth, between any two points of the support

@@ -93,13 +93,15 @@ def test_value_and_gradient_in_the_far_tails(case):
     check(case)
 
 
-@pytest.mark.parametrize("backend", ["NUMBA", "c", "JAX", "OFG_TORCH"])
-def test_each_backend_with_data_that_can_change(backend):
-    check(
-        "both tails underflow",
-        mode={"c": "CVM"}.get(backend, backend),
-        data=lambda rows: pm.Data("rows", np.array(rows, float)),
-    )
+@pytest.mark.parametrize("mode", ["NUMBA", "JAX", "OFG_TORCH"])
+def test_each_backend_with_data_that_can_change(mode):
+    check("both tails underflow", mode=mode, data=lambda rows: pm.Data("rows", np.array(rows, float)))
+
+
+@pytest.mark.parametrize("mode", ["CVM"])
+def test_the_c_backend(mode):
+    value = logp_and_gradient(lambda t: ours([1.0], pm.Gamma.dist(t, 1), upper=900, observed=[900]), [1.0], mode)
+    assert_allclose(value, [-900, float(mp.diff(lambda a: mp.log(mp.gammainc(a, 900, regularized=True)), 1))])
 
 
 @pytest.mark.parametrize("spelling", [mixture_of_censored, censored_of_mixture])
