@@ -1,6 +1,7 @@
 """Composite PyTensor ops with exact derivatives, compiled to SIMD loops."""
 
 from ofg import inlining, outlining, testing  # noqa: F401  (the first two register compiler passes)
+from ofg.backends import torch as _torch  # noqa: F401  (registers a mode)
 from ofg.backends.numba.explain import explain
 from ofg.gradients.indexing import inc_subtensor, set_subtensor
 from ofg.gradients.piecewise import piecewise

@@ -13,7 +13,7 @@ _MODES: dict[str, Any] = {
     "python": Mode("py", "fast_run").excluding("fusion"),
     "c": "CVM",
     "numba": "NUMBA",
-    "torch": "PYTORCH",
+    "torch": "OFG_TORCH",
     "jax": "JAX",
 }
 BACKENDS = tuple(_MODES)

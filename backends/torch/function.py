@@ -1,0 +1,123 @@
+"""What `to_torch` returns: a function of tensors that traces its PyTensor graph once for each signature."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from operator import itemgetter
+from typing import Any
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+import pytensor
+import torch
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.type import DenseTensorType, TensorType
+from torch import Tensor
+
+from ofg.backends.torch.autograd import apply
+from ofg.backends.torch.programs import Program
+from ofg.pickling import HoldsFunctions
+
+_MAX_TRACES = 128
+_DTYPES = {
+    getattr(torch, name): name
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+}
+_functions: WeakValueDictionary[str, "TorchFunction"] = WeakValueDictionary()
+
+
+class TorchFunction(HoldsFunctions):
+    """Tensors and Python floats are the graph's inputs. Integers, None and keyword arguments are static."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"to_torch takes an op or a function, not {type(function).__name__}.")
+        self._function, self._token = function, uuid4().hex
+        self._name = getattr(function, "__name__", None) or str(function)
+        self._traces: dict[Hashable, tuple[Program, Callable[..., Any]]] = {}
+        _functions[self._token] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if not tensors:
+            raise TypeError(f"{self._name} needs at least one Torch tensor among its positional arguments.")
+        if len(tensors) < len(args):
+            floats = [x.dtype for x in tensors if x.is_floating_point()]
+            dtype = reduce(torch.promote_types, floats) if floats else torch.float64
+            args = tuple(tensors[0].new_ones((), dtype=dtype) * x if isinstance(x, float) else x for x in args)
+        return _call(self._token, args, kwargs)
+
+    @torch.compiler.disable
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args = [arg if isinstance(arg, Tensor) else self._static(arg) for arg in args]
+        kwargs = {name: self._static(value) for name, value in kwargs.items()}
+        # 1, 1.0 and True compare equal, yet each may trace differently.
+        key = (
+            tuple((x.dtype, *(bool(n == 1) for n in x.shape)) if isinstance(x, Tensor) else (x, repr(x)) for x in args),
+            tuple((name, value, repr(value)) for name, value in kwargs.items()),
+            pytensor.config.floatX,
+        )
+        program, pack = self._traces[key] = self._traces.pop(key, None) or self._trace(args, kwargs)
+        if len(self._traces) > _MAX_TRACES:
+            self._traces.pop(next(iter(self._traces)), None)
+        return pack(apply(program, self._on_one_device([arg for arg in args if isinstance(arg, Tensor)])))
+
+    def _static(self, value: Any) -> Hashable:
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return int(value) if isinstance(value, torch.SymInt) else float(value)
+        if isinstance(value, list | tuple):
+            return tuple(map(self._static, value))
+        if isinstance(value, Tensor | Variable) or not isinstance(value, Hashable):
+            raise TypeError(
+                f"{self._name} got a {type(value).__name__} as a static argument, which must be a hashable Python "
+                "value. Pass data as Torch tensors, each a positional argument of its own."
+            )
+        return value
+
+    def _on_one_device(self, tensors: list[Tensor]) -> list[Tensor]:
+        if len({x.device for x in tensors}) == 1:
+            return tensors
+        devices = {x.device for x in tensors if x.ndim or not x.is_cpu}  # as in Torch, a CPU scalar goes anywhere
+        if len(devices) > 1:
+            raise ValueError(f"The arguments of {self._name} are on several devices: {sorted(map(str, devices))}.")
+        return [x.to(*devices) for x in tensors]
+
+    def _variable(self, tensor: Tensor) -> Variable:
+        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
+            raise TypeError(
+                f"{self._name} takes dense tensors of {', '.join(_DTYPES.values())}, "
+                f"not a {tensor.layout} one of {tensor.dtype}."
+            )
+        # As in Torch, an axis of length 1 broadcasts.
+        return TensorType(_DTYPES[tensor.dtype], [1 if length == 1 else None for length in tensor.shape])()
+
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Callable[..., Any]]:
+        inputs = {position: self._variable(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+        result = self._function(*(inputs.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+        several = isinstance(result, list | tuple)
+        outputs = list(result) if several else [result]
+        types: list[Any] = [getattr(output, "type", None) for output in outputs]
+        if not outputs or not all(isinstance(t, DenseTensorType) and t.dtype in _DTYPES.values() for t in types):
+            raise TypeError(f"{self._name} must return a real PyTensor tensor or a tuple of them, got {result!r}.")
+        for root in graph_inputs(outputs):
+            if not isinstance(root, Constant) and root not in inputs.values():
+                raise ValueError(f"{self._name} depends on {root}, which is not among its arguments. Make it one.")
+        # A named tuple is rebuilt by `_make`.
+        pack = getattr(result, "_make", type(result)) if several else itemgetter(0)
+        return Program(list(inputs.values()), outputs), pack
+
+    def __getstate__(self) -> tuple[Callable[..., Any]]:
+        return (self._function,)
+
+    def __setstate__(self, state: tuple[Callable[..., Any]]) -> None:
+        TorchFunction.__init__(self, *state)
+
+    def __repr__(self) -> str:
+        return f"<to_torch {self._name}>"
+
+
+# Dynamo can trace neither PyTensor nor a custom `jvp`. It records this call whole, and the next stage of the
+# compiler traces what it does to tensors. Only plain values can be arguments, hence the token.
+@torch.compiler.allow_in_graph
+def _call(token: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return _functions[token].call(args, kwargs)

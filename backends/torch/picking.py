@@ -1,0 +1,116 @@
+"""The run-time half of indexing: negative steps, which Torch lacks, and writes with repeated indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ofg.backends.torch.memory import may_alias
+
+type View = tuple[Any, ...]
+
+
+def _forwards(entries: View, shape: Sequence[int]) -> tuple[View, list[int]]:
+    """An index for the same elements that has only positive steps, and the axes of its result to reverse."""
+    forwards, reverse, n_kept = [], [], 0
+    for axis, entry in enumerate(entries):
+        if isinstance(entry, slice):
+            if entry.step is not None and entry.step < 0:
+                entry = _mirrored(entry, shape[axis])
+                reverse.append(n_kept)
+            n_kept += 1
+        forwards.append(entry)
+    return tuple(forwards), reverse
+
+
+def _mirrored(entry: slice, length: int) -> slice:
+    def after(bound: int) -> int:
+        return torch.sym_max(bound + length + 1, 0) if bound < 0 else torch.sym_min(bound + 1, length)
+
+    start = 0 if entry.stop is None else after(entry.stop)
+    stop = length if entry.start is None else after(entry.start)
+    step = -entry.step
+    # The steps are counted from the far end.
+    return slice(start if step == 1 else start + torch.sym_max(stop - start - 1, 0) % step, stop, step)
+
+
+@may_alias
+def view(x: Tensor, entries: View) -> Tensor:
+    forwards, reverse = _forwards(entries, x.shape)
+    return x[forwards].flip(reverse) if reverse else x[forwards]
+
+
+def pick(x: Tensor, axes: list[int], arrays: list[Tensor]) -> Tensor:
+    entries: list[Any] = [slice(None)] * (axes[-1] + 1)
+    for axis, array in zip(axes, arrays, strict=True):
+        entries[axis] = array
+    return x[tuple(entries)]
+
+
+def _with_ndim(value: Tensor, ndim: int) -> Tensor:
+    """NumPy both adds and drops leading axes of length 1."""
+    if value.ndim == ndim:
+        return value
+    return value.reshape([1] * (ndim - value.ndim) + list(value.shape[max(value.ndim - ndim, 0) :]))
+
+
+def write(buffer: Tensor, entries: View, value: Tensor, adds: bool) -> Tensor:
+    forwards, reverse = _forwards(entries, buffer.shape)
+    target = buffer[forwards]
+    if reverse:
+        value = _with_ndim(value, target.ndim).flip(reverse)
+    if adds:
+        target.add_(value)
+    else:
+        target.copy_(value)
+    return buffer
+
+
+def scatter(
+    buffer: Tensor,
+    entries: View,
+    axes: list[int],
+    arrays: list[Tensor],
+    position: int,
+    ndim: int,
+    value: Tensor,
+    adds: bool,
+    last_only: bool,
+) -> Tensor:
+    """Write through a view and then arrays, whose `ndim` axes are at `position` in the value."""
+    forwards, reverse = _forwards(entries, buffer.shape)
+    target = buffer[forwards]
+    others = [axis for axis in range(target.ndim) if axis not in axes]
+    if axes[-1] >= len(axes):
+        target = target.permute(axes + others)
+
+    # Put the arrays' axes first in the value, as they now are in the target.
+    value = _with_ndim(value, len(others) + ndim)
+    if ndim == 0:
+        value, ndim = value.unsqueeze(0), 1
+    elif position:
+        value = value.movedim(list(range(position, position + ndim)), list(range(ndim)))
+    if reverse:
+        value = value.flip([ndim + others.index(axis) for axis in reverse])
+    if not last_only:
+        target.index_put_(tuple(arrays), value, accumulate=adds)
+        return buffer
+
+    # Torch lets any of the values for one place land, so each is replaced by the last.
+    arrays = list(torch.broadcast_tensors(*arrays))
+    value = value.expand(*arrays[0].shape, *target.shape[len(axes) :])
+    value = value.flatten(0, ndim - 1)[_last_writers(arrays, target.shape[: len(axes)])]
+    target.index_put_(tuple(arrays), target[tuple(arrays)] + value if adds else value)
+    return buffer
+
+
+def _last_writers(arrays: list[Tensor], lengths: Sequence[int]) -> Tensor:
+    """For each index, the flat position of the last one that names the same place."""
+    places = torch.zeros_like(arrays[0])
+    for array, length in zip(arrays, lengths, strict=True):
+        places = places * length + array % torch.sym_max(length, 1)
+    order = torch.arange(places.numel(), device=places.device)
+    last = places.new_zeros(torch.sym_max(math.prod(lengths), 1))
+    return last.scatter_reduce(0, places.flatten(), order, "amax")[places]
