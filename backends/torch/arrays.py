@@ -33,6 +33,12 @@ def _sizes(builder: Builder, variables: tuple[Variable, ...]) -> list[Any]:
     return sizes
 
 
+def _vector_of_sizes(builder: Builder, sizes: Variable, count: int) -> list[Any]:
+    require_equal(builder, builder.length(sizes, 0), count, ValueError, "Got {} sizes where {} are needed.")
+    # A vector of the wrong length is refused above, but only when the graph runs.
+    return [*builder.integers(sizes, count), *[0] * count][:count]
+
+
 def _require_nonnegative(builder: Builder, sizes: list[Any]) -> None:
     for size in sizes:
         if getattr(size, "target", None) != "size":
@@ -70,7 +76,7 @@ def _shuffle(builder: Builder, node: Apply, x: Variable) -> Any:
 
 @lowers(Reshape)
 def _reshape(builder: Builder, node: Apply, x: Variable, shape: Variable) -> Any:
-    return builder.tensor(x).reshape(builder.integers(shape, node.op.ndim))
+    return builder.tensor(x).reshape(_vector_of_sizes(builder, shape, node.op.ndim))
 
 
 @lowers(JoinDims)
@@ -82,7 +88,8 @@ def _join_axes(builder: Builder, node: Apply, x: Variable) -> Any:
 @lowers(SplitDims)
 def _split_axis(builder: Builder, node: Apply, x: Variable, lengths: Variable) -> Any:
     shape = builder.shape(x)
-    shape[node.op.axis : node.op.axis + 1] = builder.integers(lengths, node.outputs[0].type.ndim - len(shape) + 1)
+    count = node.outputs[0].type.ndim - len(shape) + 1
+    shape[node.op.axis : node.op.axis + 1] = _vector_of_sizes(builder, lengths, count)
     return builder.tensor(x).reshape(shape)
 
 
@@ -113,8 +120,7 @@ def _join(builder: Builder, node: Apply, *parts: Variable) -> Any:
 @lowers(basic.Split)
 def _split(builder: Builder, node: Apply, x: Variable, sizes: Variable) -> list[Any]:
     axis, count = node.op.axis, len(node.outputs)
-    require_equal(builder, builder.length(sizes, 0), count, ValueError, "Got {} split sizes for {} pieces.")
-    lengths = [*builder.integers(sizes, count), *[0] * count][:count]
+    lengths = _vector_of_sizes(builder, sizes, count)
     _require_nonnegative(builder, lengths)
     *starts, total = accumulate(lengths, partial(builder.compute, operator.add), initial=0)
     require_equal(builder, total, builder.length(x, axis), ValueError, "Split sizes sum to {}; expected {}.")

@@ -9,6 +9,7 @@ from pytensor.gradient import NullTypeGradError
 from torch import Tensor
 
 from ofg.backends.torch.checks import error_number
+from ofg.backends.torch.memory import is_tracing
 from ofg.backends.torch.programs import Derivative, Program, Runner, SharedPass, is_ordinary
 from ofg.links import Links, mask_of
 from ofg.rules import Mode
@@ -78,7 +79,9 @@ class _Node(torch.autograd.Function):
             if tripwire < len(needed) and (nulls := program.by_input[position].only(seeded).null_mask):
                 flags = [(term != 0).any() for j, term in enumerate(cotangents) if nulls >> j & 1]
                 terms[tripwire] = torch.stack(flags).any().to(saved[position].dtype)
-                terms.pop(position, None)
+                if is_tracing():  # the tripwire may hold, and then the other links count
+                    rest = program.derivative(Mode.REVERSE, seeded & ~nulls, 1 << position)
+                    terms |= _terms(rest, [*saved[:n_inputs], *(cotangents[seed] for seed in rest.seeds)])
         return None, *(terms.get(position) for position in range(len(needed)))
 
     @staticmethod
@@ -125,8 +128,7 @@ class _Tripwire(torch.autograd.Function):
     def backward(ctx: Any, tripped: Any) -> tuple[Tensor | None, None]:
         if tripped is None:
             return None, None
-        is_traced = torch._C._len_torch_dispatch_stack() > 0
-        torch.ops.ofg.require(tripped == 0 if is_traced else tripped != tripped, ctx.error)
+        torch.ops.ofg.require(tripped == 0 if is_tracing() else tripped != tripped, ctx.error)
         return tripped.expand(ctx.shape), None
 
     @staticmethod

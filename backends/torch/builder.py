@@ -53,6 +53,18 @@ def host_array(items: Sequence[Any], shape: Sequence[int] = (-1,)) -> np.ndarray
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(graph)
+        self._made: dict[Hashable, fx.Node] = {}
+
+    def create_node(self, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> fx.Node:  # type: ignore[override]
+        # PyTensor's sums and products have many operands, and it does not merge the parts that they share.
+        if target not in (torch.add, torch.mul):
+            return super().create_node(kind, target, args, *rest, **options)
+        if (target, args) not in self._made:
+            self._made[target, args] = super().create_node(kind, target, args, *rest, **options)
+        return self._made[target, args]
+
     def create_arg(self, a: Any) -> Any:
         return a if isinstance(a, fx.Node) else super().create_arg(a)
 
@@ -68,7 +80,6 @@ class Builder:
         self.graph, self.root = fx.Graph(), torch.nn.Module()
         self.tracer = _Tracer(self.graph)
         self.values: dict[Variable, Any] = {}
-        self.kept_alive: list[object] = []
         self.has_data_dependent_shapes = False
         self.equal_lengths: dict[Hashable, Hashable] = {}
         self._tensors: dict[Variable, dict[str, fx.Proxy]] = {}
@@ -168,8 +179,7 @@ class Builder:
         if isinstance(value, np.ndarray):
             return value.ravel().tolist()
         self.has_data_dependent_shapes = True
-        read = self.call(_read, value, count)
-        return [read[position].node for position in range(count)]
+        return [(value[position] if getattr(variable.type, "ndim", 0) else value).item().node for position in range(count)]
 
     def integer(self, variable: Variable) -> Any:
         return self.integers(variable, 1)[0]
@@ -210,12 +220,6 @@ def as_integer(flag: Any) -> int:
     return 1 if flag else 0
 
 
-def _read(tensor: torch.Tensor, count: int) -> list[Any]:
-    if tensor.numel() != count:
-        raise ValueError(f"Expected {count} size(s), but got {tensor.numel()}.")
-    return [tensor.item()] if count == 1 else tensor.tolist()
-
-
 def lower(
     inputs: Sequence[Variable],
     outputs: Sequence[Variable],
@@ -251,7 +255,7 @@ def lower(
     if eager:
         memory.reuse_buffers(builder.graph)
     module = fx.GraphModule(builder.root, builder.graph)
-    module.meta.update(kept_alive=builder.kept_alive, has_data_dependent_shapes=builder.has_data_dependent_shapes)
+    module.meta["has_data_dependent_shapes"] = builder.has_data_dependent_shapes
     return module
 
 

@@ -56,6 +56,14 @@ def _from_table(builder: Builder, node: Apply, *operands: Variable) -> Any:
     return result if wanted == "bool" else cast(result, dtype, wanted)
 
 
+@lowers_scalar(ps.Add, ps.Mul)
+def _smallest_first(builder: Builder, node: Apply, *operands: Variable) -> Any:
+    def n_full_axes(x: Variable) -> int:
+        return sum(length != 1 for length in getattr(x.type, "shape", ()))
+
+    return _from_table(builder, node, *sorted(operands, key=n_full_axes))
+
+
 @lowers_scalar(ps.Cast)
 def _cast(builder: Builder, node: Apply, x: Variable) -> Any:
     return builder.tensor(x, node.outputs[0].type.dtype)

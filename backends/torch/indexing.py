@@ -61,8 +61,11 @@ class _Index:
     may_repeat: bool = False
 
     @property
-    def goes_forwards(self) -> bool:
+    def is_native(self) -> bool:
+        """Whether Torch's own indexing serves for the view."""
         steps = [entry.step for entry in self.view if isinstance(entry, slice)]
+        if not all(isinstance(entry, int | slice) for entry in self.view):
+            return False
         return all(step is None or (isinstance(step, int) and step > 0) for step in steps)
 
     @property
@@ -128,7 +131,7 @@ def _true_positions(builder: Builder, x: Variable, axis: int, mask: Variable) ->
 def _view(builder: Builder, tensor: Any, index: _Index) -> Any:
     if all(entry == slice(None) for entry in index.view):
         return tensor
-    return tensor[tuple(index.view)] if index.goes_forwards else builder.call(picking.view, tensor, tuple(index.view))
+    return tensor[tuple(index.view)] if index.is_native else builder.call(picking.view, tensor, tuple(index.view))
 
 
 @lowers(Subtensor, AdvancedSubtensor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ofg.backends.torch.builder import Builder
-from ofg.backends.torch.memory import unpack
+from ofg.backends.torch.memory import is_tracing, unpack
 
 type Run = Callable[[Sequence[Tensor], Sequence[int]], Sequence[Tensor]]
 
@@ -21,7 +21,7 @@ class Kernel:
 
     run: Run
     sketch: Run  # gives only the results' shapes and dtypes, on tensors that have no data
-    run_mapped: Run | None = None  # works under vmap
+    run_mapped: Run | None = None  # works under vmap, which otherwise takes one member at a time
     is_elementwise: bool = False
 
 
@@ -34,9 +34,14 @@ def call_kernel(builder: Builder, kernel: Kernel, tensors: list[Any], integers: 
         return unpack(builder.call(kernel.run, tensors, integers), count)
     # Torch caches compiled graphs on disk, where a serial number would stand for another process's kernel.
     number = randbits(62)
-    _kernels[number] = kernel
-    builder.kept_alive.append(kernel)
-    return unpack(builder.call(torch.ops.ofg.kernel.default, tensors, integers, number), count)
+    _kernels[number], is_meta = kernel, builder.device.type == "meta"
+
+    def call(tensors: list[Tensor], integers: list[int]) -> Sequence[Tensor]:
+        if kernel.run_mapped is None or is_tracing() or is_meta:
+            return torch.ops.ofg.kernel.default(tensors, integers, number)
+        return kernel.run_mapped(tensors, integers)
+
+    return unpack(builder.call(call, tensors, integers), count)
 
 
 @torch.library.custom_op("ofg::kernel", mutates_args=(), schema="(Tensor[] tensors, SymInt[] n, int number) -> Tensor[]")
@@ -57,8 +62,6 @@ def _run_on_batch(info: Any, in_dims: Any, tensors: list[Tensor], n: list[int], 
     if kernel.is_elementwise:
         ndim = max(x.ndim for x in batches)
         results = _run([x[(slice(None), *[None] * (ndim - x.ndim))] for x in batches], n, number)
-    elif (run_mapped := kernel.run_mapped) is not None:
-        results = torch.vmap(lambda *members: tuple(run_mapped(members, n)), tuple(axes))(*tensors)
     else:
         members = zip(*(x.expand(info.batch_size, *x.shape[1:]) for x in batches), strict=True)
         results = map(torch.stack, zip(*(_run(list(member), n, number) for member in members), strict=True))

@@ -88,6 +88,11 @@ def lifted(constant: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten.lift_fresh_copy(constant)
 
 
+def is_tracing() -> bool:
+    """Whether either stage of Torch's compiler, or another of its tracers, is watching."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """Make ordinary tensors, even if a graph is first lowered while Torch traces or transforms its caller."""

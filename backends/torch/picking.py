@@ -12,23 +12,29 @@ from ofg.backends.torch.memory import may_alias
 type View = tuple[Any, ...]
 
 
-def _forwards(entries: View, shape: Sequence[int]) -> tuple[View, list[int]]:
-    """An index for the same elements that has only positive steps, and the axes of its result to reverse."""
-    forwards, reverse, n_kept = [], [], 0
-    for axis, entry in enumerate(entries):
-        if isinstance(entry, slice):
-            if entry.step is not None and entry.step < 0:
-                entry = _mirrored(entry, shape[axis])
-                reverse.append(n_kept)
-            n_kept += 1
-        forwards.append(entry)
-    return tuple(forwards), reverse
+def _forwards(x: Tensor, entries: View) -> tuple[Tensor, list[int]]:
+    """A view of the indexed elements, and the axes along which it has them in reverse."""
+    slices: list[slice] = []
+    reverse, is_whole = [], True
+    for entry in entries:
+        axis = len(slices)
+        if not isinstance(entry, slice):
+            x = x.select(axis, entry)  # plain indexing would compile anew for each value
+            continue
+        if entry.step is not None and entry.step < 0:
+            entry = _mirrored(entry, x.shape[axis])
+            reverse.append(axis)
+        is_whole = is_whole and entry.start is None and entry.stop is None and entry.step is None
+        slices.append(entry)
+    return x if is_whole else x[tuple(slices)], reverse
 
 
 def _mirrored(entry: slice, length: int) -> slice:
     def after(bound: int) -> int:
         return torch.sym_max(bound + length + 1, 0) if bound < 0 else torch.sym_min(bound + 1, length)
 
+    if entry.start is None and entry.stop is None and entry.step == -1:
+        return slice(None)
     start = 0 if entry.stop is None else after(entry.stop)
     stop = length if entry.start is None else after(entry.start)
     step = -entry.step
@@ -38,8 +44,8 @@ def _mirrored(entry: slice, length: int) -> slice:
 
 @may_alias
 def view(x: Tensor, entries: View) -> Tensor:
-    forwards, reverse = _forwards(entries, x.shape)
-    return x[forwards].flip(reverse) if reverse else x[forwards]
+    x, reverse = _forwards(x, entries)
+    return x.flip(reverse) if reverse else x
 
 
 def pick(x: Tensor, axes: list[int], arrays: list[Tensor]) -> Tensor:
@@ -57,8 +63,7 @@ def _with_ndim(value: Tensor, ndim: int) -> Tensor:
 
 
 def write(buffer: Tensor, entries: View, value: Tensor, adds: bool) -> Tensor:
-    forwards, reverse = _forwards(entries, buffer.shape)
-    target = buffer[forwards]
+    target, reverse = _forwards(buffer, entries)
     if reverse:
         value = _with_ndim(value, target.ndim).flip(reverse)
     if adds:
@@ -80,8 +85,7 @@ def scatter(
     last_only: bool,
 ) -> Tensor:
     """Write through a view and then arrays, whose `ndim` axes are at `position` in the value."""
-    forwards, reverse = _forwards(entries, buffer.shape)
-    target = buffer[forwards]
+    target, reverse = _forwards(buffer, entries)
     others = [axis for axis in range(target.ndim) if axis not in axes]
     if axes[-1] >= len(axes):
         target = target.permute(axes + others)

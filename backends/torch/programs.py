@@ -15,6 +15,7 @@ from pytensor.tensor.type import float_dtypes
 from torch import Tensor
 
 from ofg.backends.torch.lowering import lower
+from ofg.backends.torch.memory import is_tracing
 from ofg.graphs import placeholder
 from ofg.links import Links, Table, mask_of, positions, transpose_table
 from ofg.products import jvp, vjp
@@ -25,7 +26,7 @@ from ofg.rules import Mode
 def is_ordinary(tensors: Sequence[Tensor]) -> bool:
     """Whether these hold data of their own, and nothing is tracing or mapping over them."""
     functorch = torch._C._functorch
-    return not torch._C._len_torch_dispatch_stack() and not any(
+    return not is_tracing() and not any(
         type(x) not in (Tensor, torch.nn.Parameter)
         or x.is_meta
         or functorch.is_functorch_wrapped_tensor(x)
