@@ -124,7 +124,7 @@ def small_calls():
 
 def large_calls(compiled):
     title = "Compiled" if compiled else "Not compiled"
-    columns = ["Rows", "Mode", "`to_torch`", "Torch", "Mode / Torch", "`to_torch` / Torch", "Start: mode, Torch"]
+    columns = ["Rows", "Mode", "`to_torch`", "Torch", "Its autograd", "Ratios", "Start: mode, Torch"]
     print_row(title, *columns, header=True)
     wrap = partial(torch.compile, fullgraph=True) if compiled else lambda function: function
     for formula in (logistic, schools, mixture, groups, network):
@@ -141,9 +141,9 @@ def large_calls(compiled):
             calls, starts = started(builders)
             times = race(calls)
             best = min(set(times) - {"mode", "to_torch"}, key=times.get)
-            cells = [duration(times[key]) for key in ("mode", "to_torch", best)]
-            ratios = [f"{times[key] / times[best]:.2f}" for key in ("mode", "to_torch")]
-            print_row(formula.__name__, f"{n:,}", *cells, *ratios, f"{duration(starts['mode'])}, {duration(starts[best])}")
+            cells = [duration(times[key]) for key in ("mode", "to_torch", best, "autograd")]
+            ratios = f"{times['mode'] / times[best]:.2f}, {times['to_torch'] / times['autograd']:.2f}"
+            print_row(formula.__name__, f"{n:,}", *cells, ratios, ", ".join(duration(starts[k]) for k in ("mode", best)))
 
 
 def main():

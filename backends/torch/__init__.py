@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytensor.compile.mode import Mode, optdb, register_mode
+from pytensor.graph.rewriting.basic import dfs_rewriter
 
 from ofg.backends.torch.linker import REWRITES, MarkForLowering, TorchLinker, require_torch
+from ofg.backends.torch.sharing import share_quotient, share_softmax
 from ofg.import_hook import import_after
 
 __all__ = ["mode", "to_torch"]
@@ -44,5 +46,7 @@ def to_torch(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 register_mode("OFG_TORCH", Mode(TorchLinker(), REWRITES))
+# Only for the modes that name it, and ahead of the next merge.
+optdb.register("ofg_torch_sharing", dfs_rewriter(share_softmax, share_quotient), position=48)
 optdb.register("ofg_torch", MarkForLowering(), "minimum_compile", position=99)
 import_after("pytensor.link.pytorch.dispatch", f"{__name__}.stock")

@@ -16,11 +16,11 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from torch import Tensor
 
-from ofg.backends.torch.builder import Builder, lowers, with_lengths
+from ofg.backends.torch.builder import Builder, length_of, lowers, with_lengths
 from ofg.backends.torch.checks import require, require_equal, require_fits
 from ofg.backends.torch.elementwise import cast
 from ofg.backends.torch.indexing import in_bounds
-
+from ofg.backends.torch.memory import squeezed
 
 
 def _dtype(node: Apply) -> str:
@@ -41,7 +41,7 @@ def _vector_of_sizes(builder: Builder, sizes: Variable, count: int) -> list[Any]
 
 def _require_nonnegative(builder: Builder, sizes: list[Any]) -> None:
     for size in sizes:
-        if getattr(size, "target", None) != "size":
+        if getattr(size, "target", None) is not length_of:
             require(builder, builder.compute(operator.ge, size, 0), ValueError, "The size {} is negative.", size)
 
 
@@ -65,8 +65,8 @@ def _shuffle(builder: Builder, node: Apply, x: Variable) -> Any:
     op, tensor = node.op, builder.tensor(x)
     for axis in op.drop:
         require_equal(builder, builder.length(x, axis), 1, ValueError, "Cannot drop an axis of length {}, not {}.")
-    if op.drop:
-        tensor = tensor.squeeze(op.drop)
+    for axis in reversed(op.drop):
+        tensor = squeezed(tensor, axis)
     if (kept := sorted(op.shuffle)) != list(op.shuffle):
         tensor = tensor.permute([kept.index(axis) for axis in op.shuffle])
     for axis in op.augment:

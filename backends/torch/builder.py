@@ -81,6 +81,7 @@ class Builder:
         self.tracer = _Tracer(self.graph)
         self.values: dict[Variable, Any] = {}
         self.has_data_dependent_shapes = False
+        self.safe_indices: dict[Hashable, fx.Proxy] = {}
         self.equal_lengths: dict[Hashable, Hashable] = {}
         self._tensors: dict[Variable, dict[str, fx.Proxy]] = {}
         self._lengths: dict[Hashable, fx.Node] = {}
@@ -179,7 +180,8 @@ class Builder:
         if isinstance(value, np.ndarray):
             return value.ravel().tolist()
         self.has_data_dependent_shapes = True
-        return [(value[position] if getattr(variable.type, "ndim", 0) else value).item().node for position in range(count)]
+        items = [value[position] for position in range(count)] if getattr(variable.type, "ndim", 0) else [value]
+        return [item.item().node for item in items]
 
     def integer(self, variable: Variable) -> Any:
         return self.integers(variable, 1)[0]
@@ -203,7 +205,7 @@ class Builder:
         if isinstance(key, int | fx.Node):
             return key
         if key not in self._lengths:
-            self._lengths[key] = self.value(variable).size(axis).node
+            self._lengths[key] = self.call(length_of, self.value(variable), axis).node
         return self._lengths[key]
 
     def shape(self, variable: Variable) -> list[Any]:
@@ -214,6 +216,10 @@ def with_lengths(tensor: Any, keys: Sequence[Hashable]) -> Any:
     """Note what is known of a result's shape, so that it need not be checked again."""
     tensor.node.meta.setdefault("lengths", tuple(keys))
     return tensor
+
+
+def length_of(tensor: torch.Tensor, axis: int) -> int:
+    return tensor.shape[axis]
 
 
 def as_integer(flag: Any) -> int:
@@ -252,6 +258,7 @@ def lower(
     dtypes = [output.type.dtype for output in outputs]
     tensors = list(map(builder.as_tensor, results, dtypes, dtypes))
     builder.graph.output(tuple(tensor.node for tensor in (memory.unshared(tensors) if copy_outputs else tensors)))
+    memory.drop_unused_views(builder.graph)
     if eager:
         memory.reuse_buffers(builder.graph)
     module = fx.GraphModule(builder.root, builder.graph)

@@ -92,6 +92,14 @@ def _power(builder: Builder, node: Apply, x: Variable, y: Variable) -> Any:
     return _from_table(builder, node, x, y)
 
 
+@lowers_scalar(ps.Erf)
+def _erf(builder: Builder, node: Apply, x: Variable) -> Any:
+    # Compiled in float32, Torch's has no correct digits near zero.
+    dtype = node.outputs[0].type.dtype
+    working = dtype if builder.eager else "float64"
+    return cast(torch.erf(builder.tensor(x, working)), working, dtype)
+
+
 @lowers_scalar(ps.Complex)
 def _complex(builder: Builder, node: Apply, *parts: Variable) -> Any:
     dtype = np.finfo(node.outputs[0].type.dtype).dtype.name
@@ -141,4 +149,14 @@ def _note_reusable(builder: Builder, step: fx.Node, operands: Sequence[Variable]
             axes[step] = set().union(*(axes[source] for source in sources))
             step.meta["reusable"] = [source for source in sources if source in usable and axes[source] == axes[step]]
             usable.add(step)
+            _broadcast_implicitly(step, keep=max(sources, key=lambda source: len(axes[source])))
         step = step.next
+
+
+def _broadcast_implicitly(step: fx.Node, keep: fx.Node) -> None:
+    """Torch adds leading axes by itself, as long as one operand has them all."""
+    for source in step.all_input_nodes:
+        base: Any = source
+        while source is not keep and base.target == "unsqueeze" and base.args[1] == 0:
+            base = base.args[0]
+        step.replace_input_with(source, base)

@@ -3,7 +3,6 @@
 An index is split in two. Its slices and host integers make a view, and its arrays then pick from that view.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,11 +20,9 @@ from pytensor.tensor.subtensor import (
 
 from ofg.backends.torch import picking
 from ofg.backends.torch.builder import Builder, lowers
-from ofg.backends.torch.checks import require, require_equal, require_fits
+from ofg.backends.torch.checks import checked_index, require, require_equal, require_fits
 from ofg.backends.torch.elementwise import cast
 from ofg.backends.torch.memory import writable
-
-_OUT_OF_BOUNDS = "An index is out of bounds."
 
 
 def _is_within(lowest: int, highest: int, length: int) -> bool:
@@ -46,10 +43,10 @@ def in_bounds(builder: Builder, index: Variable, length: Any, wraps: bool = Fals
         return tensor
     if builder.eager and builder.device.type == "cpu" and not wraps:
         return tensor
-    # In a compiled kernel or on a GPU, Torch's own check can end the process. Ours may run after the read.
-    is_valid = (tensor >= builder.compute(operator.neg, length)) & (tensor < length)
-    require(builder, is_valid.all(), IndexError, _OUT_OF_BOUNDS)
-    return tensor.masked_fill(~is_valid, 0)
+    # In a compiled kernel or on a GPU, Torch's own check can end the process.
+    if (key := (tensor.node, length)) not in builder.safe_indices:
+        builder.safe_indices[key] = checked_index(builder, tensor, length)
+    return builder.safe_indices[key]
 
 
 @dataclass

@@ -44,7 +44,7 @@ def call_kernel(builder: Builder, kernel: Kernel, tensors: list[Any], integers: 
     return unpack(builder.call(call, tensors, integers), count)
 
 
-@torch.library.custom_op("ofg::kernel", mutates_args=(), schema="(Tensor[] tensors, SymInt[] n, int number) -> Tensor[]")
+@torch.library.custom_op("ofg::kernel", mutates_args=(), schema="(Tensor[] x, SymInt[] n, int number) -> Tensor[]")
 def _run(tensors: list[Tensor], n: list[int], number: int) -> list[Tensor]:
     return [result.contiguous() for result in _kernels[number].run(tensors, n)]
 

@@ -26,10 +26,10 @@ from pytensor.tensor.linalg.summary import Det, SLogDet
 from pytensor.tensor.math import Dot
 from torch import linalg
 
-from ofg.backends.torch.builder import Builder, Table, lowers, unsupported
-from ofg.backends.torch.checks import require, require_equal
+from ofg.backends.torch.builder import Builder, Table, lowers, unsupported, with_lengths
+from ofg.backends.torch.checks import require, require_same_length
 from ofg.backends.torch.elementwise import cast
-from ofg.backends.torch.memory import unpack
+from ofg.backends.torch.memory import squeezed, unpack
 from ofg.graphs import core_op
 
 BATCHED: Table = {}
@@ -37,6 +37,11 @@ BATCHED: Table = {}
 
 def _lowers_batched[F: Callable[..., Any]](*op_classes: type) -> Callable[[F], F]:
     return lambda lowering: lowers(*op_classes)(lowers(*op_classes, table=BATCHED)(lowering))
+
+
+def _register_wrapped[F](register: Callable[..., Any], wrapper: Callable[..., Any], function: F) -> F:
+    register(partial(wrapper, function))
+    return function
 
 
 def _routine(*op_classes: type) -> Callable[[Callable[..., Any]], Any]:
@@ -48,23 +53,26 @@ def _routine(*op_classes: type) -> Callable[[Callable[..., Any]], Any]:
         results = results if isinstance(results, list) else [results]
         return [cast(result, dtype, output.type.dtype) for result, output in zip(results, node.outputs, strict=True)]
 
-    return lambda routine: _lowers_batched(*op_classes)(partial(lowering, routine))
+    return partial(_register_wrapped, _lowers_batched(*op_classes), lowering)
 
 
 @_lowers_batched(Dot, BatchedDot)
 def _dot(builder: Builder, node: Apply, x: Variable, y: Variable) -> Any:
     wanted = node.outputs[0].type.dtype
     dtype = wanted if np.dtype(wanted).kind in "fc" else "int64"
-    inner = builder.length(x, x.type.ndim - 1), builder.length(y, max(y.type.ndim - 2, 0))
-    require_equal(builder, *inner, ValueError, "Cannot multiply {} columns by {} rows.")
+    inner = (x, x.type.ndim - 1), (y, max(y.type.ndim - 2, 0))
+    require_same_length(builder, *inner, "Cannot multiply {} columns by {} rows.")
     left, right = builder.tensor(x, dtype), builder.tensor(y, dtype)
     # PyTensor writes vectors as matrices, for which Torch has no fast path.
     if x.type.ndim == y.type.ndim == 2 and y.type.shape[1] == 1:
-        product = torch.mv(left, right.squeeze(1)).unsqueeze(1)
+        product = torch.mv(left, squeezed(right, 1)).unsqueeze(1)
     elif x.type.ndim == y.type.ndim == 2 and x.type.shape[0] == 1:
-        product = torch.mv(right.transpose(0, 1), left.squeeze(0)).unsqueeze(0)
+        product = torch.mv(right.transpose(0, 1), squeezed(left, 0)).unsqueeze(0)
     else:
         product = torch.matmul(left, right)
+    if x.type.ndim == y.type.ndim == 2:
+        lengths = [builder.length_key(x, 0), builder.length_key(y, 1)]
+        return with_lengths(cast(product, dtype, wanted), lengths)
     return cast(product, dtype, wanted)
 
 
@@ -98,7 +106,7 @@ def _solver(*op_classes: type) -> Callable[[Callable[..., Any]], Any]:
     def routine(solve: Callable[..., Any], builder: Builder, op: Any, a: Any, b: Any) -> Any:
         return solve(op, a, b.unsqueeze(-1)).squeeze(-1) if op.b_ndim == 1 else solve(op, a, b)
 
-    return lambda solve: _routine(*op_classes)(partial(routine, solve))
+    return partial(_register_wrapped, _routine(*op_classes), routine)
 
 
 @_solver(SolveTriangular)

@@ -6,16 +6,17 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from pytensor.graph.features import Feature
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.pytorch.linker import PytorchLinker
 
 from ofg import compat, compilation
+from ofg.graphs import replace_outputs
 
-# Stock's two additions keep an untaken branch from running, and a scan from storing steps that nobody reads.
-REWRITES = RewriteDatabaseQuery(include=["fast_run", "lazy_ifelse", "scan_save_mem_no_prealloc"])
+# The middle two keep an untaken branch from running, and a scan from storing steps that nobody reads.
+REWRITES = RewriteDatabaseQuery(include=["fast_run", "lazy_ifelse", "scan_save_mem_no_prealloc", "ofg_torch_sharing"])
 
 
 def require_torch() -> ModuleType:
@@ -47,12 +48,12 @@ class TorchLinker(PytorchLinker):
         return fn
 
 
-class LoweredByOfg(Feature):
-    """Tells stock's linker to use ofg's lowering. As a feature, it survives copying and pickling."""
+class LoweredByOfg(ViewOp):
+    """An identity that tells stock's linker to use ofg's lowering. As an op, it survives copying and pickling."""
 
 
 class MarkForLowering(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if compilation.current(fgraph) and type(compat.get_active_mode(fgraph).linker) is PytorchLinker:
             require_torch()
-            fgraph.attach_feature(LoweredByOfg())
+            replace_outputs(fgraph, [LoweredByOfg().make_node(x).out for x in fgraph.outputs[:1]], reason="ofg_torch")

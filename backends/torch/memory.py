@@ -37,6 +37,20 @@ def base_of(node: fx.Node) -> fx.Node | None:
     return node.all_input_nodes[0] if node.target in _VIEWS and "fresh" not in node.meta else None
 
 
+def squeezed(tensor: Any, axis: int) -> Any:
+    """Each view costs as much as a small op, so one that undoes another is skipped."""
+    node = tensor.node
+    if node.target == "unsqueeze" and node.args[1] == axis:
+        return fx.Proxy(node.args[0], tensor.tracer)
+    return tensor.squeeze(axis)
+
+
+def drop_unused_views(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.target in ("unsqueeze", "permute") and not node.users:
+            graph.erase_node(node)
+
+
 def _is_borrowed(node: fx.Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 
@@ -66,7 +80,7 @@ def reuse_buffers(graph: fx.Graph) -> None:
         last_read[node] = max(reads, default=order[node])
     for node in graph.nodes:
         for operand in node.meta.get("reusable", ()):
-            if last_read[operand] == order[node] and base_of(operand) is None and not _is_borrowed(operand):
+            if last_read.get(operand) == order[node] and base_of(operand) is None and not _is_borrowed(operand):
                 node.update_kwarg("out", operand)
                 break
 

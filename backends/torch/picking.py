@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ofg.backends.torch.memory import may_alias
+from ofg.backends.torch.memory import is_tracing, may_alias
 
 type View = tuple[Any, ...]
 
@@ -49,10 +49,11 @@ def view(x: Tensor, entries: View) -> Tensor:
 
 
 def pick(x: Tensor, axes: list[int], arrays: list[Tensor]) -> Tensor:
-    entries: list[Any] = [slice(None)] * (axes[-1] + 1)
+    # The indices are checked already, which a compiler need not repeat in its loops.
+    entries: list[Any] = [None if is_tracing() else slice(None)] * (axes[-1] + 1)
     for axis, array in zip(axes, arrays, strict=True):
         entries[axis] = array
-    return x[tuple(entries)]
+    return torch.ops.aten._unsafe_index(x, entries) if is_tracing() else x[tuple(entries)]
 
 
 def _with_ndim(value: Tensor, ndim: int) -> Tensor:
@@ -98,6 +99,9 @@ def scatter(
         value = value.movedim(list(range(position, position + ndim)), list(range(ndim)))
     if reverse:
         value = value.flip([ndim + others.index(axis) for axis in reverse])
+    if not last_only and is_tracing():
+        target.copy_(torch.ops.aten._unsafe_index_put(target, arrays, value, adds))
+        return buffer
     if not last_only:
         target.index_put_(tuple(arrays), value, accumulate=adds)
         return buffer

@@ -84,7 +84,8 @@ def _reduce(builder: Builder, node: Apply, x: Variable) -> Any:
     elif isinstance(op.scalar_op, ps.Add | ps.Mul | MulWithoutZeros) and np.dtype(dtype).kind in "biu":
         dtype = "int64"  # as Torch widens it
     kept = [builder.length_key(x, axis) for axis in range(x.type.ndim) if axis not in axes]
-    return with_lengths(cast(reduction(tensor, axes), dtype, wanted), kept)
+    result = tensor.sum() if not kept and isinstance(op.scalar_op, ps.Add) else reduction(tensor, axes)
+    return with_lengths(cast(result, dtype, wanted), kept)
 
 
 def _ordered(builder: Builder, node: Apply, x: Variable, dtype: str | None = None) -> Any:

@@ -81,7 +81,7 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Tanh: torch.tanh,
     ps.ArcSinh: torch.asinh,
     ps.ArcCosh: torch.acosh,
-    ps.ArcTanh: torch.atanh,
+    ps.ArcTanh: lambda x: (torch.log1p(x) - torch.log1p(-x)) / 2,  # compiled, Torch's own loses small values
     ps.Real: torch.real,
     ps.Imag: torch.imag,
     ps.Conj: lambda x: x.conj_physical(),
@@ -89,7 +89,6 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     # Above the threshold the result is x, which by default comes too soon for float64.
     pm.Softplus: lambda x: torch.nn.functional.softplus(x, threshold=40),
     pm.Log1mexp: log1mexp,
-    pm.Erf: torch.erf,
     pm.Erfc: torch.erfc,
     pm.Erfcx: special.erfcx,
     pm.Erfinv: torch.erfinv,
@@ -99,8 +98,6 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     pm.Psi: torch.digamma,
     pm.TriGamma: trigamma,
     pm.PolyGamma: polygamma,
-    pm.GammaInc: special.gammainc,
-    pm.GammaIncC: special.gammaincc,
     pm.I0: special.i0,
     pm.I1: special.i1,
 }

@@ -1,20 +1,21 @@
-"""Scalar ops that iterate: `ScalarLoop`, and the incomplete beta function."""
+"""Scalar ops that iterate: `ScalarLoop`, and the incomplete beta and gamma functions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scalar.loop import ScalarLoop
-from pytensor.scalar.math import BetaInc
+from pytensor.scalar.math import BetaInc, GammaInc, GammaIncC
 from torch import Tensor
 
-from ofg.backends.torch.builder import Builder, lower, torch_dtype
+from ofg.backends.torch.builder import Builder, look_up, lower, torch_dtype
 from ofg.backends.torch.checks import require
 from ofg.backends.torch.elementwise import lowers_scalar
 from ofg.backends.torch.iteration import iterate
 from ofg.backends.torch.kernels import Kernel, Run, call_kernel
-from ofg.backends.torch.special import betainc
+from ofg.backends.torch.special import betainc, gammainc
 from ofg.graphs import core_op
 
 
@@ -44,9 +45,14 @@ def _loop(builder: Builder, node: Apply, n_steps: Variable, *operands: Variable)
     return _call_elementwise(builder, node, run, [limit, *tensors])
 
 
-@lowers_scalar(BetaInc)
-def _betainc(builder: Builder, node: Apply, *operands: Variable) -> list[Any]:
+_INCOMPLETE = {BetaInc: betainc, GammaInc: partial(gammainc, upper=False), GammaIncC: partial(gammainc, upper=True)}
+
+
+@lowers_scalar(*_INCOMPLETE)
+def _incomplete(builder: Builder, node: Apply, *operands: Variable) -> list[Any]:
+    function = look_up(_INCOMPLETE, core_op(node))
+
     def run(tensors: Sequence[Tensor], _: Sequence[int]) -> list[Tensor]:
-        return [betainc(*tensors)]
+        return [function(*tensors)]
 
     return _call_elementwise(builder, node, run, [builder.tensor(x, node.outputs[0].type.dtype) for x in operands])

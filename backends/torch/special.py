@@ -22,13 +22,17 @@ def gamma(x: Any) -> Any:
 
 def trigamma(x: Any) -> Any:
     """Torch's own cuts its series short, at nine digits."""
-    return special.zeta(2.0, x)
+    return _zeta(2.0, x)
+
+
+def _zeta(power: Any, x: Any) -> Any:
+    return special.zeta(power, x).masked_fill(x == math.inf, 0)
 
 
 def polygamma(n: Any, x: Any) -> Any:
     """(-1)^(n+1) n! zeta(n+1, x), for an order that need not be a constant."""
     scale = (2 * torch.remainder(n, 2) - 1) * torch.exp(torch.lgamma(n + 1))
-    return torch.where(n == 0, torch.digamma(x), scale * special.zeta(n + 1, x))
+    return torch.where(n == 0, torch.digamma(x), scale * _zeta(n + 1, x))
 
 
 def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
@@ -39,7 +43,11 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     """
     dtype = x.dtype
     a, b, x = torch.broadcast_tensors(a.double(), b.double(), x.double())
-    is_valid = (a > 0) & (b > 0) & (x >= 0) & (x <= 1)
+    is_valid = (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1)
+    # At the ends of the parameters' range, all of the mass is at 0 or at 1.
+    at_zero, at_one = (a == 0) | (b == math.inf), (b == 0) | (a == math.inf)
+    limit = torch.where(at_zero, x > 0, x == 1).double().masked_fill(~is_valid | (at_zero == at_one), math.nan)
+    is_valid &= ~(at_zero | at_one)
     log_front = a * torch.log(x) + b * torch.log1p(-x) + torch.lgamma(a + b) - torch.lgamma(a) - torch.lgamma(b)
     mirrored = x > (a + 1) / (a + b + 2)
     a, b, x = torch.where(mirrored, b, a), torch.where(mirrored, a, b), torch.where(mirrored, 1 - x, x)
@@ -48,7 +56,7 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     ones = torch.ones_like(x)
     fraction, *_, converged = iterate(_lentz_step, is_valid * 100_000, [d, ones, d, ones], [a, b, x], until=True)
     tail = torch.exp(log_front) * fraction / a
-    return torch.where(mirrored, 1 - tail, tail).masked_fill(~converged, math.nan).to(dtype)
+    return torch.where(converged, torch.where(mirrored, 1 - tail, tail), limit).to(dtype)
 
 
 def _nonzero(x: Tensor) -> Tensor:
@@ -62,3 +70,44 @@ def _lentz_step(total: Tensor, c: Tensor, d: Tensor, m: Tensor, a: Tensor, b: Te
         c, d = _nonzero(1 + term / c), 1 / _nonzero(1 + term * d)
         total = total * c * d
     return [total, c, d, m + 1, ~(abs(c * d - 1) > 4e-16)]
+
+
+def gammainc(a: Tensor, x: Tensor, upper: bool) -> Tensor:
+    """The regularized incomplete gamma function, or its complement.
+
+    Torch's has nine digits where a > 20 and x is near a. There we sum the series of the lower function for
+    x < a + 1, and otherwise the continued fraction of the upper one, until that would take too many terms.
+    """
+    dtype = x.dtype
+    a, x = torch.broadcast_tensors(a.double(), x.double())
+    result = (special.gammaincc if upper else special.gammainc)(a, x)
+    is_near = (a > 20) & (a <= 1e4) & (abs(x - a) < torch.minimum(a / 3, 5 * a.sqrt()))
+    if is_near.any():
+        a, x = a[is_near], x[is_near]
+        below, ones, gap = x < a + 1, torch.ones_like(a), x + 1 - a
+        series, *_ = iterate(_series_step, below * 100_000, [ones, ones, a], [x], until=True)
+        start = [1 / gap, ones * math.inf, 1 / gap, ones]
+        fraction, *_ = iterate(_fraction_step, ~below * 100_000, start, [a, gap], until=True)
+        tail = _gamma_front(a, x) * torch.where(below, series / a, fraction)
+        result[is_near] = torch.where(below == upper, 1 - tail, tail)
+    return result.to(dtype)
+
+
+def _gamma_front(a: Tensor, x: Tensor) -> Tensor:
+    """x^a e^-x / Gamma(a) by Stirling's series, in which the large terms cancel exactly."""
+    excess, r = (x - a) / a, 1 / (a * a)
+    stirling = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / a
+    return torch.exp(a * (torch.log1p(excess) - excess) - stirling) * torch.sqrt(a / math.tau)
+
+
+def _series_step(total: Tensor, term: Tensor, a: Tensor, x: Tensor) -> list[Tensor]:
+    """1 + x / (a+1) + x^2 / ((a+1) (a+2)) + ..."""
+    term = term * x / (a + 1)
+    return [total + term, term, a + 1, term < 1e-17 * total]
+
+
+def _fraction_step(total: Tensor, c: Tensor, d: Tensor, m: Tensor, a: Tensor, gap: Tensor) -> list[Tensor]:
+    """1 / (g + 1 (a-1) / (g + 2 + 2 (a-2) / (g + 4 + ...))), where g = x + 1 - a."""
+    numerator, denominator = m * (a - m), gap + 2 * m
+    c, d = _nonzero(denominator + numerator / c), 1 / _nonzero(denominator + numerator * d)
+    return [total * c * d, c, d, m + 1, abs(c * d - 1) < 4e-16]

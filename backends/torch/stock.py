@@ -12,7 +12,7 @@ from ofg.backends.torch.linker import LoweredByOfg
 
 @pytorch_funcify.register(FunctionGraph)
 def _funcify(fgraph: FunctionGraph, **settings: Any) -> Callable[..., Any]:
-    if not any(isinstance(feature, LoweredByOfg) for feature in fgraph._features):
+    if not any(isinstance(node.op, LoweredByOfg) for node in fgraph.apply_nodes):
         return pytorch_funcify.dispatch(AbstractFunctionGraph)(fgraph, **settings)
     from ofg.backends.torch.running import on_tensors
 

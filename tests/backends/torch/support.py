@@ -44,3 +44,13 @@ def assert_matches_python(inputs, outputs, values, mode=EAGER):
     with np.errstate(all="ignore"):
         assert_same([*second, *arguments], [*compile_graph(inputs, outputs, PLAIN)(*values), *map(np.array, values)])
     assert_unshared(second, [*arguments, *first])
+
+
+def relinked(function, mode):
+    """A function's graph on another Torch linker, without the time that it takes to rewrite it again."""
+    call = mode.linker.fgraph_convert(function.maker.fgraph)
+    return lambda *arguments: call(*map(np.asarray, arguments))
+
+
+def unrewritten(mode):
+    return mode.clone(optimizer="None")
