@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PINNED := --quiet --constraint constraints.txt
 
 ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))' 2>/dev/null),True)
 $(error ofg needs Python 3.12 or later, and `$(PYTHON)` is not that. Name one, as in `make demo PYTHON=python3.12`)
@@ -27,9 +27,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-ofg: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(BIN)/python -m pip install $(PINNED) --editable .
 	@touch $@
 
+# Torch is several GB, which uv installs in a fraction of pip's time.
 $(VENV)/has-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev]'
+	$(BIN)/python -m pip install $(PINNED) uv
+	$(BIN)/uv pip install $(PINNED) --python $(BIN)/python --editable '.[dev]'
 	@touch $@ $(VENV)/has-ofg

@@ -143,7 +143,9 @@ def large_calls(compiled):
             best = min(set(times) - {"mode", "to_torch"}, key=times.get)
             cells = [duration(times[key]) for key in ("mode", "to_torch", best, "autograd")]
             ratios = f"{times['mode'] / times[best]:.2f}, {times['to_torch'] / times['autograd']:.2f}"
-            print_row(formula.__name__, f"{n:,}", *cells, ratios, ", ".join(duration(starts[k]) for k in ("mode", best)))
+            print_row(
+                formula.__name__, f"{n:,}", *cells, ratios, ", ".join(duration(starts[k]) for k in ("mode", best))
+            )
 
 
 def main():

@@ -130,7 +130,7 @@ def _split(builder: Builder, node: Apply, x: Variable, sizes: Variable) -> list[
 def _count_steps(start: Any, stop: Any, step: Any) -> int:
     if isinstance(start, float) or isinstance(stop, float) or isinstance(step, float):
         return max(math.ceil((stop - start) / step), 0)
-    return torch.sym_max(-((start - stop) // step), 0)
+    return max(-((start - stop) // step), 0)
 
 
 @lowers(basic.ARange)
@@ -187,7 +187,7 @@ def _repeat(builder: Builder, node: Apply, x: Variable, repeats: Variable) -> An
 
 
 def _permute_rows(x: Tensor, order: Tensor, inverse: bool) -> Tensor:
-    x, order = torch.broadcast_tensors(x, order % torch.sym_max(x.shape[-1], 1))
+    x, order = torch.broadcast_tensors(x, order % max(x.shape[-1], 1))
     return x.scatter(-1, order, x) if inverse else x.gather(-1, order)
 
 

@@ -128,7 +128,7 @@ class _Tripwire(torch.autograd.Function):
     def backward(ctx: Any, tripped: Any) -> tuple[Tensor | None, None]:
         if tripped is None:
             return None, None
-        torch.ops.ofg.require(tripped == 0 if is_tracing() else tripped != tripped, ctx.error)
+        torch.ops.ofg.require(tripped == 0 if is_tracing() else torch.zeros_like(tripped, dtype=torch.bool), ctx.error)
         return tripped.expand(ctx.shape), None
 
     @staticmethod

@@ -57,7 +57,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         super().__init__(graph)
         self._made: dict[Hashable, fx.Node] = {}
 
-    def create_node(self, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> fx.Node:  # type: ignore[override]
+    def create_node(self, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> fx.Node:
         # PyTensor's sums and products have many operands, and it does not merge the parts that they share.
         if target not in (torch.add, torch.mul):
             return super().create_node(kind, target, args, *rest, **options)

@@ -13,7 +13,7 @@ from torch import fx
 
 from ofg.backends.torch.builder import Builder, Table, look_up, lowers, torch_dtype, unsupported, with_lengths
 from ofg.backends.torch.checks import common_lengths, require
-from ofg.backends.torch.scalar import BY_KIND, FUNCTIONS
+from ofg.backends.torch.scalar import BY_KIND, BY_SCIPY_NAME, FUNCTIONS
 from ofg.graphs import core_op
 
 # The scalar ops that take more than a function of operands of one dtype.
@@ -48,7 +48,8 @@ def _scalar(builder: Builder, node: Apply, *operands: Variable) -> Any:
 
 def _from_table(builder: Builder, node: Apply, *operands: Variable) -> Any:
     op, wanted = core_op(node), node.outputs[0].type.dtype
-    if (function := look_up(FUNCTIONS, op)) is None:
+    scipy_name, *_ = getattr(op, "nfunc_spec", None) or [""]
+    if (function := look_up(FUNCTIONS, op) or BY_SCIPY_NAME.get(scipy_name)) is None:
         raise unsupported(f"the op {op} ({type(op).__name__})")
     dtype = working_dtype(op, np.result_type(wanted, *(x.type.dtype for x in operands)))
     function = look_up(BY_KIND.get(np.dtype(dtype).kind, {}), op) or function

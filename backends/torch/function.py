@@ -57,7 +57,8 @@ class TorchFunction(HoldsFunctions):
             tuple((name, value, repr(value)) for name, value in kwargs.items()),
             pytensor.config.floatX,
         )
-        program, pack = self._traces[key] = self._traces.pop(key, None) or self._trace(args, kwargs)
+        trace = self._traces.pop(key, None)  # to put it back as the newest
+        program, pack = self._traces[key] = trace or self._trace(args, kwargs)
         if len(self._traces) > _MAX_TRACES:
             self._traces.pop(next(iter(self._traces)), None)
         return pack(apply(program, self._on_one_device([arg for arg in args if isinstance(arg, Tensor)])))
@@ -80,7 +81,7 @@ class TorchFunction(HoldsFunctions):
         devices = {x.device for x in tensors if x.ndim or not x.is_cpu}  # as in Torch, a CPU scalar goes anywhere
         if len(devices) > 1:
             raise ValueError(f"The arguments of {self._name} are on several devices: {sorted(map(str, devices))}.")
-        return [x.to(*devices) for x in tensors]
+        return [x.to(next(iter(devices))) for x in tensors]
 
     def _variable(self, tensor: Tensor) -> Variable:
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:

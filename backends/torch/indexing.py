@@ -153,6 +153,7 @@ def _write(builder: Builder, node: Apply, x: Variable, y: Variable, *operands: V
         _require_mask_fits(builder, x, 0, mask)
         chosen = builder.tensor(mask)[(..., *[None] * (x.type.ndim - mask.type.ndim))]
         value = value[0] if y.type.ndim > x.type.ndim - mask.type.ndim else value
+        value = value.expand(builder.shape(x)[mask.type.ndim :])
         return cast(torch.where(chosen, target + value if adds else value, target), dtype, wanted)
 
     index = _parse(builder, x, op, operands)

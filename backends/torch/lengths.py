@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-import torch
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
@@ -56,8 +55,8 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Sqr: operator.mul,
     ps.IntDiv: _floor_divide,
     ps.Mod: _remainder,
-    ps.Maximum: torch.sym_max,
-    ps.Minimum: torch.sym_min,
+    ps.Maximum: max,
+    ps.Minimum: min,
     ps.AND: operator.and_,
     ps.OR: operator.or_,
     ps.XOR: operator.xor,
@@ -72,7 +71,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Cast: _same,
     ps.Identity: _same,
 }
-_ON_FLAGS: dict[type, Callable[..., Any]] = {ps.AND: operator.and_, ps.OR: operator.or_, ps.Invert: torch.sym_not}
+_ON_FLAGS: dict[type, Callable[..., Any]] = {ps.AND: operator.and_, ps.OR: operator.or_, ps.Invert: operator.not_}
 
 
 def _is_small_integer(variable: Variable, value: np.ndarray | None = None) -> bool:
@@ -167,7 +166,8 @@ def _set(builder: Builder, node: Apply, x: np.ndarray, y: np.ndarray, *_: np.nda
         return None
     result = x.astype(object)
     try:
-        target = result[(*unflatten_index_variables(operands, node.op.idx_list), ...)]
+        # As Python integers, since indexing by an array would give a copy.
+        target = result[(*unflatten_index_variables(list(map(int, operands)), node.op.idx_list), ...)]
         items = np.broadcast_to(y, target.shape).ravel().tolist()
     except (IndexError, ValueError):
         return None

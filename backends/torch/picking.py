@@ -30,8 +30,8 @@ def _forwards(x: Tensor, entries: View) -> tuple[Tensor, list[int]]:
 
 
 def _mirrored(entry: slice, length: int) -> slice:
-    def after(bound: int) -> int:
-        return torch.sym_max(bound + length + 1, 0) if bound < 0 else torch.sym_min(bound + 1, length)
+    def after(bound: int) -> Any:
+        return max(bound + length + 1, 0) if bound < 0 else min(bound + 1, length)
 
     if entry.start is None and entry.stop is None and entry.step == -1:
         return slice(None)
@@ -39,7 +39,7 @@ def _mirrored(entry: slice, length: int) -> slice:
     stop = length if entry.start is None else after(entry.start)
     step = -entry.step
     # The steps are counted from the far end.
-    return slice(start if step == 1 else start + torch.sym_max(stop - start - 1, 0) % step, stop, step)
+    return slice(start if step == 1 else start + max(stop - start - 1, 0) % step, stop, step)
 
 
 @may_alias
@@ -118,7 +118,7 @@ def _last_writers(arrays: list[Tensor], lengths: Sequence[int]) -> Tensor:
     """For each index, the flat position of the last one that names the same place."""
     places = torch.zeros_like(arrays[0])
     for array, length in zip(arrays, lengths, strict=True):
-        places = places * length + array % torch.sym_max(length, 1)
+        places = places * length + array % max(length, 1)
     order = torch.arange(places.numel(), device=places.device)
-    last = places.new_zeros(torch.sym_max(math.prod(lengths), 1))
+    last = places.new_zeros(max(math.prod(lengths), 1))
     return last.scatter_reduce(0, places.flatten(), order, "amax")[places]

@@ -7,10 +7,9 @@ from typing import Any
 
 import pytensor.scalar as ps
 import torch
-from pytensor.scalar import math as pm
 from torch import special
 
-from ofg.backends.torch.special import gamma, log1mexp, polygamma, trigamma
+from ofg.backends.torch.special import expm1, gamma, log1mexp, polygamma, trigamma
 
 
 def _round_half_away(x: Any) -> Any:
@@ -64,7 +63,7 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Invert: torch.bitwise_not,
     ps.Exp: torch.exp,
     ps.Exp2: torch.exp2,
-    ps.Expm1: torch.expm1,
+    ps.Expm1: expm1,
     ps.Log: torch.log,
     ps.Log2: torch.log2,
     ps.Log10: torch.log10,
@@ -85,32 +84,36 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Real: torch.real,
     ps.Imag: torch.imag,
     ps.Conj: lambda x: x.conj_physical(),
-    pm.Sigmoid: torch.sigmoid,
+    ps.Sigmoid: torch.sigmoid,
     # Above the threshold the result is x, which by default comes too soon for float64.
-    pm.Softplus: lambda x: torch.nn.functional.softplus(x, threshold=40),
-    pm.Log1mexp: log1mexp,
-    pm.Erfc: torch.erfc,
-    pm.Erfcx: special.erfcx,
-    pm.Erfinv: torch.erfinv,
-    pm.Erfcinv: lambda x: special.ndtri(x / 2) / -math.sqrt(2),
-    pm.Gamma: gamma,
-    pm.GammaLn: torch.lgamma,
-    pm.Psi: torch.digamma,
-    pm.TriGamma: trigamma,
-    pm.PolyGamma: polygamma,
-    pm.I0: special.i0,
-    pm.I1: special.i1,
+    ps.Softplus: lambda x: torch.nn.functional.softplus(x, threshold=40),
+    ps.Log1mexp: log1mexp,
+    ps.Erfc: torch.erfc,
+    ps.Erfcx: special.erfcx,
+    ps.Erfinv: torch.erfinv,
+    ps.Erfcinv: lambda x: special.ndtri(x / 2) / -math.sqrt(2),
+    ps.Gamma: gamma,
+    ps.GammaLn: torch.lgamma,
+    ps.Psi: torch.digamma,
+    ps.TriGamma: trigamma,
+    ps.PolyGamma: polygamma,
+    ps.I0: special.i0,
+    ps.I1: special.i1,
 }
-_UNROUNDED = (ps.Ceil, ps.Floor, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero)
+# Other libraries' ops, such as PyMC's, by the SciPy function that they say they are.
+BY_SCIPY_NAME = {"scipy.special.i0e": special.i0e, "scipy.special.i1e": special.i1e}
+_WHOLE_ALREADY: dict[type, Callable[..., Any]] = dict.fromkeys(
+    (ps.Ceil, ps.Floor, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero), _same
+)
 # Where Torch differs from NumPy, by the kind of the dtype.
 _ON_INTEGERS: dict[type, Callable[..., Any]] = {
     ps.IntDiv: _unless_by_zero(torch.floor_divide),
     ps.Mod: _unless_by_zero(torch.remainder),
     ps.Sign: torch.sign,
-    **dict.fromkeys(_UNROUNDED, _same),
+    **_WHOLE_ALREADY,
 }
 BY_KIND: dict[str, dict[type, Callable[..., Any]]] = {
-    "b": dict.fromkeys((ps.Abs, ps.Sign, *_UNROUNDED), _same),
+    "b": {ps.Abs: _same, ps.Sign: _same, **_WHOLE_ALREADY},
     "i": _ON_INTEGERS,
     "u": _ON_INTEGERS,
     "f": {ps.Imag: torch.zeros_like},

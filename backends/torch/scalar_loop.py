@@ -10,7 +10,7 @@ from pytensor.scalar.loop import ScalarLoop
 from pytensor.scalar.math import BetaInc, GammaInc, GammaIncC
 from torch import Tensor
 
-from ofg.backends.torch.builder import Builder, look_up, lower, torch_dtype
+from ofg.backends.torch.builder import Builder, Table, look_up, lower, torch_dtype
 from ofg.backends.torch.checks import require
 from ofg.backends.torch.elementwise import lowers_scalar
 from ofg.backends.torch.iteration import iterate
@@ -45,7 +45,11 @@ def _loop(builder: Builder, node: Apply, n_steps: Variable, *operands: Variable)
     return _call_elementwise(builder, node, run, [limit, *tensors])
 
 
-_INCOMPLETE = {BetaInc: betainc, GammaInc: partial(gammainc, upper=False), GammaIncC: partial(gammainc, upper=True)}
+_INCOMPLETE: Table = {
+    BetaInc: betainc,
+    GammaInc: partial(gammainc, upper=False),
+    GammaIncC: partial(gammainc, upper=True),
+}
 
 
 @lowers_scalar(*_INCOMPLETE)

@@ -9,8 +9,14 @@ from torch import Tensor, special
 from ofg.backends.torch.iteration import iterate
 
 
+def expm1(x: Any) -> Any:
+    if torch.__version__ >= "2.14":
+        return torch.expm1(x)
+    return torch.tanh(x / 2) * (torch.exp(x) + 1)  # older compilers emit exp(x) - 1
+
+
 def log1mexp(x: Any) -> Any:
-    return torch.where(x < -math.log(2), torch.log1p(-torch.exp(x)), torch.log(-torch.expm1(x)))
+    return torch.where(x < -math.log(2), torch.log1p(-torch.exp(x)), torch.log(-expm1(x)))
 
 
 def gamma(x: Any) -> Any:

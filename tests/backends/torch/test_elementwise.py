@@ -16,10 +16,17 @@ from ofg.backends.torch import mode
 from tests.backends.torch.support import EAGER, TRACED, assert_matches_python, assert_same, unrewritten
 from tests.support import PLAIN, compile_graph, evaluate
 
-UNARY = """abs neg sign reciprocal sqr sqrt ceil floor trunc round_half_to_even round_half_away_from_zero isnan isinf
-exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh sigmoid
-softplus log1mexp erf erfc erfcx erfinv erfcinv gamma gammaln psi tri_gamma i0 i1""".split()
-BINARY = "add sub mul true_div int_div mod pow maximum minimum lt le gt ge eq neq arctan2".split()
+UNARY = [
+    *("abs", "neg", "sign", "reciprocal", "sqr", "sqrt", "ceil", "floor", "trunc", "round_half_to_even"),
+    *("round_half_away_from_zero", "isnan", "isinf", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+    *("sigmoid", "softplus", "log1mexp", "erf", "erfc", "erfcx", "erfinv", "erfcinv", "gamma", "gammaln", "psi"),
+    *("tri_gamma", "i0", "i1"),
+]
+BINARY = [
+    *("add", "sub", "mul", "true_div", "int_div", "mod", "pow", "maximum", "minimum", "lt", "le", "gt", "ge"),
+    *("eq", "neq", "arctan2"),
+]
 SIZES = [1e-300, 1e-12, 1e-5, 0.3, 0.5, 0.99, 1.0, 1.5, 2.0, 2.5, 7.25, 25.5, 39.5, 150.5, 690.5, 0.0, np.inf]
 EDGES = np.array([*SIZES, *np.negative(SIZES), np.nan])
 
@@ -38,7 +45,7 @@ def assert_close_at_the_edges(mode, names):
         tolerances = (1e-12, 1e-305) if theirs.dtype == "float64" else (2e-5, 1e-37)
         differs = ~np.isclose(ours, theirs, *tolerances, equal_nan=True)
         # These have no limit there, and SciPy and C disagree.
-        differs &= ~((EDGES == -np.inf) & (name in ("gammaln", "tri_gamma")))
+        differs &= ~((-np.inf == EDGES) & (name in ("gammaln", "tri_gamma")))
         if differs.any():
             wrong.append(f"{name} of {ours.dtype} {EDGES[differs]} is {ours[differs]}, not {theirs[differs]}")
     assert not wrong, "\n".join(wrong)
@@ -133,7 +140,11 @@ def test_gammainc_is_accurate_near_its_mean(incomplete, a):
 
 def test_betainc_outside_its_domain():
     a, b, x = pt.dvectors("abx")
-    values = [[2, 2, -1, 2, 2, np.nan, 0, 2, np.inf, 2], [3, 3, 3, 3, 3, 3, 3, 0, 3, np.inf], [0, 1, 0.5, 2, -1] + [0.5] * 5]
+    values = [
+        [2, 2, -1, 2, 2, np.nan, 0, 2, np.inf, 2],
+        [3, 3, 3, 3, 3, 3, 3, 0, 3, np.inf],
+        [0, 1, 0.5, 2, -1] + [0.5] * 5,
+    ]
     assert_matches_python([a, b, x], [pt.betainc(a, b, x)], [np.array(v, float) for v in values])
 
 

@@ -12,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pytensor import grad, ifelse
+from pytensor.compile.mode import Mode
+from pytensor.link.pytorch.linker import PytorchLinker
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.utils import until
 
@@ -252,8 +254,9 @@ def test_stocks_mode_gets_this_lowering_for_ofg_ops_and_under_enable():
 
 
 def test_functions_unpickle_in_a_fresh_process(tmp_path):
+    stock = Mode(PytorchLinker())  # the shared one keeps the closures of graphs that stock has lowered
     with ofg.enable():
-        functions = [compile_graph([n], pt.exp(n), how) for how in ("PYTORCH", "OFG_TORCH", TRACED)]
+        functions = [compile_graph([n], pt.exp(n), how) for how in (stock, "OFG_TORCH", TRACED)]
     (tmp_path / "functions").write_bytes(pickle.dumps(functions))
     code = f"""
         import pickle, torch
