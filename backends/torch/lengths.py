@@ -36,6 +36,10 @@ def _sign(x: int) -> int:
     return 1 if x > 0 else -1 if x < 0 else 0
 
 
+def _invert(x: int) -> int:
+    return -1 - x
+
+
 def _wrap(x: int, lowest: int, highest: int) -> int:
     return (x - lowest) % (highest - lowest + 1) + lowest
 
@@ -50,7 +54,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Sub: operator.sub,
     ps.Mul: operator.mul,
     ps.Neg: operator.neg,
-    ps.Abs: operator.abs,
+    ps.Abs: abs,
     ps.Sign: _sign,
     ps.Sqr: operator.mul,
     ps.IntDiv: _floor_divide,
@@ -60,7 +64,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.AND: operator.and_,
     ps.OR: operator.or_,
     ps.XOR: operator.xor,
-    ps.Invert: operator.invert,
+    ps.Invert: _invert,
     ps.LT: operator.lt,
     ps.LE: operator.le,
     ps.GT: operator.gt,
