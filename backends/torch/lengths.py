@@ -40,6 +40,10 @@ def _invert(x: int) -> int:
     return -1 - x
 
 
+def _clip(x: int, lowest: int, highest: int) -> int:
+    return lowest if x < lowest else min(x, highest)
+
+
 def _wrap(x: int, lowest: int, highest: int) -> int:
     return (x - lowest) % (highest - lowest + 1) + lowest
 
@@ -72,6 +76,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.EQ: operator.eq,
     ps.NEQ: operator.ne,
     ps.Switch: _choose,
+    ps.Clip: _clip,
     ps.Cast: _same,
     ps.Identity: _same,
 }

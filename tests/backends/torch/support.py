@@ -15,8 +15,10 @@ class Counter:
 
     def __init__(self, backend="eager"):
         self.backend, self.n_graphs = torch._dynamo.lookup_backend(backend), 0
+        self.reads_data = False  # which `fullgraph=True` lets through, but breaks a graph by default
 
     def __call__(self, graph, examples):
+        self.reads_data |= any(node.target in ("item", "nonzero") for node in graph.graph.nodes)
         compiled = self.backend(graph, examples)
         self.n_graphs += 1  # not if the backend has asked for the trace to start again
         return compiled

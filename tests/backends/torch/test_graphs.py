@@ -37,6 +37,7 @@ def test_it_matches_python_and_compiles_whole_at_most_twice_over_ten_sizes(name)
     for n in range(5, 15):
         assert_same(compiled(*arguments(n)), function(*arguments(n)))
     assert 1 <= counter.n_graphs <= 2
+    assert not counter.reads_data
 
 
 @pytest.mark.parametrize("name", DATA_DEPENDENT)

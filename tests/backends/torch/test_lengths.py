@@ -18,6 +18,7 @@ INTEGERS = [
     *((n > 2) & (m >= 3), (n < 3) | pt.neq(m, 3), (n > 2) ^ (m > 2), shape.prod(), shape.sum(), shape.max()),
     *((shape > 2).all(), (shape > 2).any(), (shape > 2).sum(), shape[::-1][0], shape[[1, 1]][0], shape[0].set(5).sum()),
     *(shape[1:].inc(n).prod(), pt.concatenate([shape, [4], n[None]]).prod(), pt.alloc(n, 2).sum()),
+    *(pt.clip(n, 3, 4), pt.clip(n, m, 2)),
 ]
 
 
