@@ -3,6 +3,7 @@ import os
 import platform
 import sys
 import tempfile
+import warnings
 
 NAMES = ["fusion", "censored", "torch_backend", "likelihood", "indexing", "checking", "scaling"]
 
@@ -19,3 +20,5 @@ with tempfile.TemporaryDirectory() as cache:
         module = importlib.import_module(f"benchmarks.{name}")
         print(f"\n## {module.__doc__.splitlines()[0]}\n")
         module.main()
+    # PyTensor looks for its C modules once more at exit, when the cache is gone.
+    warnings.filterwarnings("ignore", "A module that was loaded")

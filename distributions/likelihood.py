@@ -9,6 +9,7 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.tensor.type import discrete_dtypes
 
 from ofg.distributions.components import FromPyMC, Group, Other, read_components
+from ofg.distributions.lifting import from_selected_data
 from ofg.distributions.rows import Rows, is_at, known_value, rows_with
 from ofg.distributions.weights import is_softmax, split_weights
 from ofg.gradients.families import Status
@@ -30,10 +31,9 @@ class Likelihood:
     ) -> None:
         self._weights, self._groups = weights, read_components(components)
         self._is_discrete = any(component.dtype in discrete_dtypes for component in components)
-        self._exponents, self._factors = split_weights(weights)
         data = [column for column in (value, lower, upper, codes, end) if column is not None]
         # Each of these has the components on its last axis.
-        wide = [self._exponents, self._factors]
+        wide = [weights]
         for group in self._groups:
             if isinstance(group, Group):
                 wide += group.parameters
@@ -48,17 +48,18 @@ class Likelihood:
         self._codes, self._end = codes, end
 
     def logp(self) -> Any:
-        total = pt.zeros((self._size,), "float64")
-        for rows, whole in self._rows():
-            total = rows.spread(log_mixture(*self._weighted_terms(rows, whole)), total)
-        impossible = self._is_impossible()
-        if (known := known_value(impossible)) is None or known.any():
-            total = pt.switch(self._column(impossible), -np.inf, total)
-        conditions = [condition for group in self._groups if isinstance(group, Group) for condition in group.conditions]
+        conditions = [check for group in self._groups if isinstance(group, Group) for check in group.conditions]
         if not is_softmax(weights := self._weights):
             conditions += [weights >= 0, weights <= 1, pt.isclose(weights.sum(-1), 1)]
         message = "scales and shapes > 0, 0 <= weights <= 1, sum(weights) == 1"
-        return check_parameters(self._unflattened(total), *conditions, msg=message)
+        total = pt.zeros((self._size,), "float64")
+        for rows, whole in self._rows():
+            terms = log_mixture(*self._weighted_terms(rows, whole))
+            total = rows.spread(check_parameters(terms, *conditions, msg=message), total)
+        impossible = self._is_impossible()
+        if (known := known_value(impossible)) is None or known.any():
+            total = pt.switch(self._column(impossible), -np.inf, total)
+        return self._unflattened(total)
 
     def membership(self) -> Any:
         total = pt.zeros((self._size, self._weights.shape[-1]), "float64")
@@ -119,9 +120,22 @@ class Likelihood:
             if rows := rows_with(status, mask.ravel(), self._column(value), self._column(end), self._rows_are_alike):
                 yield rows, (mask, pt.second(self._value, value), end)
 
+    def _from_data(self, operand: Any, rows: Rows) -> Any | None:
+        if operand.ndim != 2 or self._value.ndim != 1 or not isinstance(rows.positions, np.ndarray):
+            return None
+        return (
+            None
+            if operand.type.broadcastable[0]
+            else from_selected_data(operand, rows.positions, self._value.type.shape[0])
+        )
+
+    def _take(self, operand: Any, rows: Rows) -> Any:
+        selected = self._from_data(operand, rows)
+        return rows.take(self._by_row(operand)) if selected is None else selected
+
     def _terms(self, group: Group | Other, rows: Rows, whole: Whole) -> Any:
         if isinstance(group, Group):
-            parameters = (rows.take(self._by_row(parameter)) for parameter in group.parameters)
+            parameters = (self._take(parameter, rows) for parameter in group.parameters)
             return group.family.log_probability(rows.status, rows.value[:, None], rows.end[:, None], *parameters)
         mask, value, end = (data[..., None] if group.is_batched else data for data in whole)
         terms = FromPyMC(group.dist, mask).log_probability(rows.status, value, end)
@@ -132,9 +146,14 @@ class Likelihood:
         if len(blocks) > 1:
             tall = [block[:, :1] for block in blocks if not block.type.broadcastable[0]][:1]
             blocks = [pt.second(*tall, block) if tall and block.type.broadcastable[0] else block for block in blocks]
-        exponents, factors = (rows.take(self._by_row(part)) for part in (self._exponents, self._factors))
-        terms = (pt.concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]) + exponents
-        return terms, factors
+        terms = pt.concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]
+        if (weights := self._from_data(self._weights, rows)) is None:
+            exponents, factors = (
+                part if part is None else self._take(part, rows) for part in split_weights(self._weights)
+            )
+        else:
+            exponents, factors = split_weights(weights)
+        return terms if exponents is None else terms + exponents, factors
 
 
 def _broadcast(value: Any, others: Sequence[Any]) -> Any:

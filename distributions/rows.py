@@ -93,4 +93,7 @@ def rows_with(status: Status, mask: Any, value: Any, end: Any, rows_are_alike: b
         distinct, copies = np.unique(pairs, return_inverse=True)
         if 2 * len(distinct) <= len(positions):
             return Rows(status, mask, positions, pt.constant(distinct.real), pt.constant(distinct.imag), copies)
+        # In order of value, neighbouring rows need the same form of a function, and as many steps of a series.
+        order = np.argsort(copies, kind="stable")
+        positions, value, end = positions[order], pt.constant(pairs.real[order]), pt.constant(pairs.imag[order])
     return Rows(status, mask, positions, value, end)

@@ -65,15 +65,8 @@ def is_softmax(weights: Any) -> bool:
     return found is not None and found[1] == (weights.ndim - 1,)
 
 
-def split_weights(weights: Any) -> tuple[Any, Any]:
-    """`exponent, factor`, which broadcast to `weights = factor * exp(exponent)`."""
-    exponent, factor = _split(weights)
-    zero = pt.zeros((1,) * weights.ndim, "float64")
-    return zero if exponent is None else exponent, zero + 1 if factor is None else factor
-
-
-def _split(weights: Any) -> tuple[Any | None, Any | None]:
-    """None stands for an exponent of zero or a factor of one."""
+def split_weights(weights: Any) -> tuple[Any | None, Any | None]:
+    """`exponent, factor` with `weights = factor * exp(exponent)`. None stands for zeros or ones, in that order."""
     weights = _unwrapped(weights)
     if found := softmax_of(weights, lambda variable: variable.owner):
         return log_softmax(found[0].astype("float64"), found[1]), None
@@ -83,7 +76,7 @@ def _split(weights: Any) -> tuple[Any | None, Any | None]:
     if isinstance(op, ps.Exp):
         return node.inputs[0].astype("float64"), None
     n_parts = len(node.inputs) if isinstance(op, ps.Mul | Join | MakeVector) else int(isinstance(op, _SELECTIONS))
-    parts = [_split(part) for part in node.inputs[:n_parts]] if n_parts else []
+    parts = [split_weights(part) for part in node.inputs[:n_parts]] if n_parts else []
     if all(exponent is None for exponent, _ in parts):
         return None, weights.astype("float64")
 

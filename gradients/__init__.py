@@ -1,3 +1,3 @@
 """Common functions as ofg ops, each derivative stated once."""
 
-from ofg.gradients import one_buffer, product  # noqa: F401  (these only register a pass and a rule)
+from ofg.gradients import one_buffer, product, scattered_sums  # noqa: F401  (these only register passes and a rule)

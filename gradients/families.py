@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 
 from ofg.gradients import tails
 from ofg.gradients.slopes import with_finite_slopes
+from ofg.tracing import op
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
@@ -136,8 +137,17 @@ def _times_log(factor: Any, log: Any) -> Any:
     return pt.switch(pt.eq(factor, 0) & pt.isinf(log), 0, factor * log)
 
 
+@op(inline=True)
 def _normal_density(x: Any, mu: Any, sigma: Any) -> Any:
-    return ((x - mu) / sigma) ** 2 * -0.5 - (pt.log(sigma) + _LOG_ROOT_2PI)
+    return pt.sqr((x - mu) / sigma) * -0.5 - (pt.log(sigma) + _LOG_ROOT_2PI)
+
+
+@_normal_density.pushforward
+def _normal_density_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    # The chain rule would give the same in twice as many operations.
+    (x, mu, sigma), (along_x, along_mu, along_sigma) = inputs, tangents
+    z = (x - mu) / sigma
+    return z / sigma * (along_mu - along_x) + (pt.sqr(z) - 1) / sigma * along_sigma
 
 
 def _normal_tails(x: Any, mu: Any, sigma: Any) -> tails.Tails:

@@ -21,6 +21,9 @@ def _shares(log_terms: Any, factors: Any) -> tuple[Any, Any]:
 
     Every scale is held constant, so the plain derivatives of the result are exact at every order.
     """
+    if factors is None:
+        peak = disconnected_grad(log_terms.max(-1, keepdims=True))
+        return pt.exp(log_terms - pt.switch(pt.isinf(peak), 0, peak)), peak[..., 0]
     is_positive = factors > 0
     scale = disconnected_grad(pt.switch(is_positive, factors, 1))
     scaled = log_terms + pt.log(scale)
@@ -33,7 +36,10 @@ def _shares(log_terms: Any, factors: Any) -> tuple[Any, Any]:
 
 @op(inline=True)
 def log_mixture(log_terms: Any, factors: Any) -> Any:
-    """log(sum(factors * exp(log_terms))). A row that no term explains gives -inf, and a zero gradient."""
+    """log(sum(factors * exp(log_terms))). None stands for factors of one.
+
+    A row that no term explains gives -inf, and a zero gradient.
+    """
     shares, peak = _shares(log_terms, factors)
     return peak + pt.log(pt.switch(pt.isinf(peak), 1, shares.sum(-1)))
 

@@ -20,7 +20,7 @@ from ofg.tracing import op
 
 # Near the mode a sum takes up to 8 sqrt(shape) steps. One that needs more than this gives NaN.
 MAX_STEPS = 100_000
-_TOLERANCE = 1e-15
+_TOLERANCE = 4e-15
 
 
 def _number(value: Any) -> Any:

@@ -24,7 +24,7 @@ def _partial(*args: Any, formula: Callable[..., Any], directions: tuple[int, ...
     result = formula(*args)
     for position in directions:
         result = jvp(result, args[position], pt.ones_like(args[position]))
-    return pt.switch(abs(result) < np.inf, result, 0) if directions else result
+    return pt.switch((result < np.inf) & (result > -np.inf), result, 0) if directions else result
 
 
 @_partial.pushforward

@@ -13,6 +13,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from ofg.gradients.series import Jet, series
+from ofg.products import jvp
 from ofg.tracing import op
 
 type Tails = tuple[Any, Any]
@@ -71,9 +72,9 @@ def _fraction(numerator: Jet, denominator: Jet) -> Callable[[Jet], tuple[Jet, Je
     return ratio
 
 
-def _gamma_step(k: Any, a: Jet, x: Jet) -> list[Callable[[Jet], Jet]]:
+def _gamma_step(k: Any, a: Jet, x: Jet, side: Jet) -> list[Callable[[Jet], Jet]]:
     """Legendre's continued fraction for the upper tail, or the power series for the lower."""
-    is_upper, middle = x.parts[0] > a.parts[0] + 2, x - a + (k + k)
+    is_upper, middle = side.parts[0] > 0, x - a + (k + k)
     fraction = _fraction((a - k) * k, (middle - 1) * (middle + 1))
 
     def ratio(last: Jet) -> Jet:
@@ -83,12 +84,28 @@ def _gamma_step(k: Any, a: Jet, x: Jet) -> list[Callable[[Jet], Jet]]:
     return [ratio]
 
 
+def _summed_gamma_factor(a: Any, x: Any, is_upper: Any) -> Any:
+    """The chosen tail's integral, over x**a exp(-x)."""
+    return series(_gamma_step, a, x, is_upper.astype("float64")) / pt.switch(is_upper, x + 1 - a, a)
+
+
+_gamma_factor = op(_summed_gamma_factor, inline=True)
+
+
+@_gamma_factor.pushforward
+def _gamma_factor_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    # In x the integral's slope is its integrand, which saves a loop.
+    (a, x, is_upper), factor = inputs, _gamma_factor(*inputs)
+    along_a = jvp(_summed_gamma_factor(*inputs), a, pt.ones_like(a))
+    return along_a * tangents[0] + (pt.switch(is_upper, -1, 1) + (x - a) * factor) / x * tangents[1]
+
+
 def gamma_tails(a: Any, x: Any) -> Tails:
     """Of shape `a` and scale 1."""
     x = pt.switch(x < 0, 0, x)
-    is_upper = x > a + 2
-    factor = series(_gamma_step, a, x) / pt.switch(is_upper, x + 1 - a, a)
-    direct = a * pt.log(x) - x - pt.gammaln(a) + pt.log(factor)
+    # The two forms take equally long near a + 4. A small shape changes earlier, while 1 - P keeps its digits.
+    is_upper = x > a + 4 - 2 / (1 + 10 * a)
+    direct = a * pt.log(x) - x - pt.gammaln(a) + pt.log(_gamma_factor(a, x, is_upper))
     return _both(pt.switch(pt.isinf(x), -np.inf, direct), is_upper)
 
 

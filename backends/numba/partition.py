@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape_i
-from pytensor.tensor.subtensor import AdvancedSubtensor
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 from pytensor.tensor.type import discrete_dtypes
 
 from ofg.backends.numba.fusible import VIEWS, WRITES, is_uniform, number_inputs, refusal
@@ -32,6 +32,16 @@ class Partition:
         self.sources: dict[Apply, list[Variable]] = {}
         for node in nodes:
             self.sources[node] = list(dict.fromkeys(v for given in node.inputs for v in self.through_views(given)))
+        # Stock would fuse these with their lookups, and then not check the indices.
+        self._beside_lookups = {
+            *(n for n in nodes if any(isinstance(v.owner_op, AdvancedSubtensor) for v in self.sources[n])),
+            *(
+                v.owner
+                for n in nodes
+                if isinstance(n.op, AdvancedIncSubtensor)
+                for v in self.through_views(n.inputs[1])
+            ),
+        } & {node for node in nodes if isinstance(node.op, Elemwise)}
 
     def through_views(self, variable: Variable) -> list[Variable]:
         return self.sources[variable.owner] if self.is_view(variable.owner) else [variable]
@@ -117,6 +127,8 @@ class Partition:
         """A lone reduction or plain arithmetic is left to PyTensor, whose loops LLVM vectorizes as well."""
         looping = {node for node in run if not all(map(is_uniform, [*node.inputs, *node.outputs]))}
         for node in looping:
+            if node in self._beside_lookups:
+                return True
             if isinstance(node.op, Elemwise) and type(node.op.scalar_op) in COSTLY:
                 return True
             for source in (source for source in self.sources[node] if source.owner in looping):

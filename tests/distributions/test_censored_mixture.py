@@ -212,6 +212,32 @@ def test_rows_compute_only_their_own_term_and_a_shared_limit_once():
     assert [node.outputs[0].type.shape for node in nodes if "Erfcx" in str(node.op)] == [(1, 2)]
 
 
+def test_covariates_are_split_by_status_once_and_nothing_is_gathered_or_scattered():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30, 2)), rng.normal(size=30).clip(None, 0.5)
+
+    def add(t, X=X):
+        slopes = t.reshape((2, 2))
+        ours(
+            pt.special.softmax(X @ slopes, -1),
+            [pm.Normal.dist(X @ slopes[0]), pm.Normal.dist((X @ slopes)[:, 1] + 1)],
+            upper=0.5,
+            observed=y,
+        )
+
+    point = [0.3, -0.2, 0.5, 1.0]
+    assert_allclose(logp_and_gradient(add, point), logp_and_gradient(lambda t: add(t, pm.Data("X", X)), point))
+    with pm.Model() as model:
+        ours(
+            pt.special.softmax(X @ pm.Flat("t", shape=(2, 2)), -1),
+            pm.Normal.dist(X * model["t"][0]),
+            upper=0.5,
+            observed=y,
+        )
+    nodes = model.compile_fn([model.logp(), model.dlogp()], mode=REWRITTEN).f.maker.fgraph.apply_nodes
+    assert not [node for node in nodes if "Advanced" in str(node.op)]
+
+
 def test_the_hessian_in_a_gamma_shape():
     with pm.Model() as model:
         ours([0.5, 0.5], pm.Gamma.dist(pm.Flat("shape"), [1.0, 1.0]), upper=3.0, observed=[3.0, 3.0])

@@ -136,6 +136,13 @@ def test_a_scatter_checks_bounds_and_lengths():
         compiled([1, 2], [1], [0, 1])
 
 
+@pytest.mark.parametrize("write", ["inc", "set"])
+def test_a_scatter_that_stays_with_stock_checks_bounds_too(write):
+    compiled = fused(lambda x, y, at: getattr(x[at], write)(y * y + 1), x, y, at)
+    with pytest.raises(IndexError):
+        compiled([1, 2], [1], [2])
+
+
 def test_bad_positions_and_sizes_raise():
     with pytest.raises(IndexError, match="out of bounds"):
         fused(lambda M: pt.exp(M[:, 3]), M)(np.ones((2, 3)))
