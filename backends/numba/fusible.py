@@ -26,6 +26,7 @@ from ofg.graphs import dtype_of
 REDUCTIONS: dict[type, Combine] = {Sum: "add", Prod: "multiply", Max: "max", Min: "min", AnyOf: "max", All: "min"}
 # These touch no element. Each region that needs one has its own copy, and none is a region's result.
 VIEWS = (DimShuffle, Subtensor, Split, Alloc, SpecifyShape, Shape_i)
+LOOKUPS = (AdvancedSubtensor, AdvancedIncSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor, IncViews)
 
 _DTYPES = {*discrete_dtypes, "float32", "float64"}
@@ -61,7 +62,7 @@ def number_inputs(node: Apply) -> Sequence[Variable]:
     if isinstance(op, IncViews):
         writes = operands_by_write(op.paths, inputs[1:])
         return [v for _, views in writes for view, operands in views if isinstance(view, Index) for v in operands]
-    if isinstance(op, AdvancedSubtensor | AdvancedIncSubtensor):
+    if isinstance(op, LOOKUPS):
         slices = [entry for entry in index_entries(node) if isinstance(entry, slice)]
         return [part for entry in slices for part in (entry.start, entry.stop, entry.step) if part is not None]
     return inputs[1:] if isinstance(op, VIEWS) else inputs[2:] if isinstance(op, IncSubtensor) else ()

@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape_i
-from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 from pytensor.tensor.type import discrete_dtypes
 
-from ofg.backends.numba.fusible import VIEWS, WRITES, is_uniform, number_inputs, refusal
+from ofg.backends.numba.fusible import LOOKUPS, REDUCTIONS, VIEWS, WRITES, is_uniform, number_inputs, refusal
 from ofg.backends.numba.scalar_ops import COSTLY
 from ofg.backends.numba.translate import Translation
 from ofg.graphs import dtype_of, is_zeros
@@ -32,16 +31,6 @@ class Partition:
         self.sources: dict[Apply, list[Variable]] = {}
         for node in nodes:
             self.sources[node] = list(dict.fromkeys(v for given in node.inputs for v in self.through_views(given)))
-        # Stock would fuse these with their lookups, and then not check the indices.
-        self._beside_lookups = {
-            *(n for n in nodes if any(isinstance(v.owner_op, AdvancedSubtensor) for v in self.sources[n])),
-            *(
-                v.owner
-                for n in nodes
-                if isinstance(n.op, AdvancedIncSubtensor)
-                for v in self.through_views(n.inputs[1])
-            ),
-        } & {node for node in nodes if isinstance(node.op, Elemwise)}
 
     def through_views(self, variable: Variable) -> list[Variable]:
         return self.sources[variable.owner] if self.is_view(variable.owner) else [variable]
@@ -61,7 +50,7 @@ class Partition:
 
     def _leave_writes(self, outputs: Sequence[Variable]) -> None:
         """Keep a write only where it cannot broadcast at run time, and stock would not simply work in place."""
-        if not any(isinstance(node.op, (*WRITES, AdvancedSubtensor)) for node in self.fusible):
+        if not any(isinstance(node.op, (*WRITES, *LOOKUPS)) for node in self.fusible):
             return
         whole = Translation([], [node for node in self._nodes if node in self.fusible], outputs)
         whole.trust_static_shapes()
@@ -124,16 +113,20 @@ class Partition:
         yield part
 
     def _gains(self, run: Sequence[Apply]) -> bool:
-        """A lone reduction or plain arithmetic is left to PyTensor, whose loops LLVM vectorizes as well."""
+        """Plain arithmetic, and one reduction of it, is left to PyTensor. It fuses that, and LLVM vectorizes it."""
         looping = {node for node in run if not all(map(is_uniform, [*node.inputs, *node.outputs]))}
+        if sum(type(node.op) in REDUCTIONS for node in looping) > 1 and any(map(_is_elementwise, looping)):
+            return True
         for node in looping:
-            if node in self._beside_lookups:
+            # A region checks indices as it goes, where stock's lookup would need a pass of its own.
+            if isinstance(node.op, LOOKUPS) or (_is_elementwise(node) and type(node.op.scalar_op) in COSTLY):
                 return True
-            if isinstance(node.op, Elemwise) and type(node.op.scalar_op) in COSTLY:
+            is_stock_s_to_fuse = _is_elementwise(node) or type(node.op) in REDUCTIONS
+            feeding = [v.owner for v in self.sources[node] if v.owner in looping and not is_uniform(v)]
+            if not all(is_stock_s_to_fuse and _is_elementwise(owner) for owner in feeding):
                 return True
-            for source in (source for source in self.sources[node] if source.owner in looping):
-                if not is_uniform(source) and not (
-                    isinstance(node.op, Elemwise) and isinstance(source.owner_op, Elemwise)
-                ):
-                    return True
         return False
+
+
+def _is_elementwise(node: Apply) -> bool:
+    return isinstance(node.op, Elemwise)

@@ -8,6 +8,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import general_toposort
 
 from ofg import compat
+from ofg.backends.numba.bounds import guard_lookups
 from ofg.backends.numba.fusible import is_uniform
 from ofg.backends.numba.partition import Partition
 from ofg.backends.numba.plan import Plan
@@ -47,6 +48,7 @@ def fuse_regions(fgraph: FunctionGraph) -> None:
         made |= zip(outputs, _region(inputs, outputs).make_node(*inputs).outputs, strict=True)
     if made:
         replace_outputs(fgraph, _redirected(fgraph.outputs, made), reason="ofg_loops")
+    guard_lookups(fgraph)
 
 
 def _redirected(outputs: Sequence[Variable], made: dict[Variable, Variable]) -> list[Variable]:

@@ -70,11 +70,18 @@ class Reader:
         self._run, buffer, single = run, code.stack(capacity * size), lanes.on(code, 1)
         self._mask: Integer | None = None
         if run.lookups:
-            with run.by_element(n, lambda first: transfers.pack(lanes, dtype, buffer, first, run.stride, n)) as (i, at):
+            source = Variable(code, buffer)
+
+            def whole_row(first: Integer) -> None:
+                source.set(code.select(run.is_dense(n), first, buffer))
+                with code.when(~run.is_dense(n)):
+                    transfers.pack(lanes, dtype, buffer, first, run.stride, n)
+
+            with run.by_element(n, whole_row) as (i, at):
                 single.load(at, dtype).store(buffer + i * size)
             with code.loop(lanes.width, start=n) as i:
                 single.load(buffer, dtype).store(buffer + i * size)
-            self._address: Integer = buffer
+            self._address: Integer = source.get()
             return
         is_dense = is_ready = run.is_dense(n)
         if may_broadcast:  # then one vector is enough, and every position is masked to zero

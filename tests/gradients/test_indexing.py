@@ -10,7 +10,7 @@ from pytensor.gradient import grad
 import ofg
 from ofg.gradients.view_writes import IncViews
 from tests.ofg.routes import FORWARD, REVERSE
-from tests.support import PLAIN, REWRITTEN, T, X, Y, compile_enabled, compile_graph, evaluate, ops_of
+from tests.support import PLAIN, REWRITTEN, T, X, Y, compile_enabled, compile_graph, evaluate, loops_of, ops_of
 
 x, y, at = pt.dvector("x"), pt.dvector("y"), pt.lvector("at")
 each_mode = pytest.mark.parametrize("mode", [REWRITTEN, "NUMBA"], ids=["python", "numba"])
@@ -76,7 +76,8 @@ CHAINS = {
 def test_reads_accumulate_in_one_buffer(name, mode):
     matrix, point = pt.dmatrix(), np.random.default_rng(0).normal(size=(7, 4))
     compiled = compile_enabled([matrix], grad(sum((read(matrix) ** 2).sum() for read in CHAINS[name]), matrix), mode)
-    assert any(isinstance(op, IncViews) for op in ops_of(compiled))
+    fused = [node.op for region in loops_of(compiled) for node in region.fgraph.apply_nodes]
+    assert any(isinstance(op, IncViews) for op in [*ops_of(compiled), *fused])
     assert buffers(compiled) <= 1
     for layout in (point, np.asfortranarray(point)):
         assert_allclose(compiled(layout), numpy_gradient(CHAINS[name], point))

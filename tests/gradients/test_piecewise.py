@@ -42,11 +42,11 @@ def test_a_parameter_that_rows_share_gets_only_their_taken_branches(captured, mo
 
 
 def test_work_on_a_shared_parameter_stays_out_of_the_loop():
-    from ofg.backends.numba.plan import Compute, Stage
-
     out = ofg.piecewise(x > 0, lambda v, a: pt.log(a) * pt.exp(v), lambda v, a: v, x, a).sum()
     (loop,) = loops_of(compile_graph([x, a], [out, grad(out, a)], "NUMBA"))
-    assert "log" not in [str(step.op) for step in loop.plan.actions(Compute, Stage.LOOP).values()]
+    looped = [str(getattr(step.action, "op", "")) for sweep in loop.plan.sweeps if sweep.dims for step in sweep.steps]
+    assert "exp" in looped
+    assert "log" not in looped
 
 
 def test_integers_and_numbers_as_arguments():

@@ -124,7 +124,7 @@ def test_by_default_a_call_that_a_rewrite_must_cross_is_inlined_however_many_the
 def test_a_kept_call_gets_loops():
     out = OpFromGraph([x], [pt.exp(x).sum()], inline=False)(x)
     (call,) = calls_of(compile_graph([x], out, "NUMBA"))
-    assert [str(node.op) for node in call.fgraph.apply_nodes] == ["Loop"]
+    assert [str(node.op) for node in call.fgraph.apply_nodes] == ["Region"]
     assert not loops_of(compile_graph([x], out, "NUMBA"))
 
 

@@ -136,11 +136,17 @@ def test_a_scatter_checks_bounds_and_lengths():
         compiled([1, 2], [1], [0, 1])
 
 
-@pytest.mark.parametrize("write", ["inc", "set"])
-def test_a_scatter_that_stays_with_stock_checks_bounds_too(write):
-    compiled = fused(lambda x, y, at: getattr(x[at], write)(y * y + 1), x, y, at)
-    with pytest.raises(IndexError):
-        compiled([1, 2], [1], [2])
+@pytest.mark.parametrize(
+    "lookup",
+    [x[at], x[at].inc(y * y), x[at].set(y * y), x[np.array([0, -3])].set(y), pt.outer(x, x)[at, y.astype("int8") - 1]],
+    ids=["lone gather", "into an input", "set", "constant indices", "unrelated indices"],
+)
+def test_lookups_check_bounds_whether_or_not_they_are_fused(lookup):
+    compiled, inside = compile_enabled([x, y, at], lookup, "NUMBA"), ([1, 2, 3], [1, 2], [2, -3])
+    assert_array_equal(compiled(*inside), compile_graph([x, y, at], lookup, PLAIN)(*inside))
+    for indices in ([2, 0], [0, -3]):
+        with pytest.raises(IndexError):
+            compiled([1, 2], [1, 2], indices)
 
 
 def test_bad_positions_and_sizes_raise():
@@ -190,7 +196,7 @@ def test_a_chain_of_passes_reuses_its_temporaries():
 
 
 def test_plain_arithmetic_and_lone_reductions_stay_with_stock():
-    assert not loops_of(compile_enabled([x, y, M], [x * y + 1, M.sum(0)], "NUMBA"))
+    assert not loops_of(compile_enabled([x, y, M], [x * y + 1, (M * M).sum(0)], "NUMBA"))
 
 
 def test_explain_says_what_was_fused_and_why_the_rest_was_not():
