@@ -11,7 +11,7 @@ from pytensor.tensor.shape import Shape_i
 from ofg.backends.numba.fusible import LOOKUPS, index_entries
 from ofg.backends.numba.plan import Problem
 
-_require = CheckAndRaise(*Problem.INDEX.value)
+_require: Any = CheckAndRaise(*Problem.INDEX.value)
 
 
 def guard_lookups(fgraph: FunctionGraph) -> None:

@@ -1,7 +1,7 @@
 """Compile a plan's kernel to machine code once, keep that on disk, and make its name callable from Numba.
 
 Numba would optimize and compile the kernel again for each function that it is linked into, and again for
-each layout of the arguments. As an object file it is compiled once, with only the passes that it needs.
+each layout of the arguments. As an object file it is compiled once, at a low level of optimization.
 """
 
 from dataclasses import replace
@@ -59,10 +59,9 @@ def optimized_module(plan: Plan, name: str) -> Any:
     module = llvm.parse_assembly(str(emit_kernel(plan, name)))
     module.triple, module.data_layout = numba_target().triple, str(target_machine().target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    for add in (passes.add_sroa_pass, passes.add_instruction_combine_pass, passes.add_simplify_cfg_pass):
-        add()
-    passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=1)))
+    # The vectors are explicit already. What is needed is to merge the work that two functions share.
+    passes = llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=1))
+    passes.getModulePassManager().run(module, passes)
     return module
 
 
