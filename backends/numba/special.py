@@ -115,8 +115,12 @@ def digamma(x: Vector) -> Vector:
     def reflected() -> Vector:
         # digamma(x) = digamma(1 - x) - pi cot(pi x), and the cotangent has period 1.
         r = x - x.intrinsic("rint")
-        sum_ = _ratio(r * r, fitted.COT).multiply_add(r, 1 / r)
-        return where(r.equals(0), math.nan, (r * 4).multiply_add(r, -1).multiply_add(sum_, positive))
+        # pi cot(pi r) = 1 / r - 4 r + a small rest, which takes in the rounding error of 1 / r.
+        inverse = 1 / r
+        product, error = exact_product(inverse, r)
+        lost = where(abs(r) > 1e-10, (1 - product - error) * inverse, 0)
+        rest = (r * 4).multiply_add(r, -1).multiply_add(_ratio(r * r, fitted.COT) * r, -lost)
+        return where(r.equals(0), math.nan, (r * 4 - inverse + positive) + rest)
 
     positive = _either(x, size < _GAMMA_EDGE, small, asymptotic)
     return patched(positive, x < 0, reflected)
