@@ -60,6 +60,8 @@ pytestmark = pytest.mark.filterwarnings("error::ofg.testing.UncheckedWarning")
 
 @pytest.mark.parametrize("name", OPS)
 def test_on_each_backend(name, ofg_backend):
+    if ofg_backend == "c" and name not in ("logaddexp", "chain of indices", "piecewise"):
+        pytest.skip("On C these are stock's own lowerings, which take long to compile.")
     # Compiling second derivatives for Numba or C takes long, and lowers no op that first ones do not.
     assert check_op(*OPS[name], backends=ofg_backend, order=2 if ofg_backend == "python" else 1).checked
 

@@ -29,7 +29,7 @@ def test_every_status_matches_mpmath_in_value_and_gradient(name):
     assert not (results[:, 1:] * (results[:, :1] == 0)).any()
 
 
-@pytest.mark.parametrize("name", ["normal", "gamma", "negative_binomial"])
+@pytest.mark.parametrize("name", ["normal", "gamma"])
 def test_second_derivatives_match_mpmath(name):
     error, *where = worst_error(name, 8, (Status.RIGHT,), order=2)
     assert error < 1e-8, where

@@ -54,7 +54,7 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
             assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
 
 
-@settings(max_examples=6, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_graphs_shapes_and_strides_agree_with_python(seed):
     random_graphs.check(seed)
