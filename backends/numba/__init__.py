@@ -31,5 +31,7 @@ optdb.register("ofg_loops", _Pass("region:fuse_regions"), "fast_run", "fusion", 
 optdb.register(
     "ofg_computed_writes", _Pass("computed_writes:fuse_writes"), "fast_run", "fusion", "inplace", position=99
 )
+# Once stock has finished each scan's step.
+optdb.register("ofg_scalar_scans", _Pass("scalar_scan:mark_scalar_scans"), "fast_run", position=99.95)
 for _module in ("calling", "view_writes"):
     import_after("pytensor.link.numba.dispatch", f"{__name__}.{_module}")

@@ -27,9 +27,9 @@ def identity(combine: Combine, dtype: np.dtype) -> Any:
     return low if combine == "max" else high
 
 
-def across_lanes(combine: Combine, vector: Vector) -> Vector:
-    """Combine all lanes into one, always in the same order, so that sums repeat exactly."""
-    while vector.lanes.width > 1:
+def across_lanes(combine: Combine, vector: Vector, width: int = 1) -> Vector:
+    """Combine the lanes down to this many, always in the same order, so that sums repeat exactly."""
+    while vector.lanes.width > width:
         vector = COMBINE[combine](*vector.halves())
     return vector
 

@@ -1,6 +1,7 @@
 """Which nodes a region can hold, and why it cannot hold the others."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 from pytensor.graph.basic import Apply, Constant, Variable
@@ -8,7 +9,7 @@ from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All, Max, Min, Prod, Sum
 from pytensor.tensor.math import Any as AnyOf
-from pytensor.tensor.shape import Shape_i, SpecifyShape
+from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -20,17 +21,32 @@ from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
 
 from ofg.backends.numba.plan import Combine
 from ofg.backends.numba.scalar_ops import vector_form
-from ofg.gradients.view_writes import IncViews, Index, Reshape, Scatter, operands_by_write
+from ofg.gradients import view_writes
+from ofg.gradients.view_writes import IncViews, Index, Scatter, operands_by_write
 from ofg.graphs import dtype_of
 
 REDUCTIONS: dict[type, Combine] = {Sum: "add", Prod: "multiply", Max: "max", Min: "min", AnyOf: "max", All: "min"}
-# These touch no element. Each region that needs one has its own copy, and none is a region's result.
-VIEWS = (DimShuffle, Subtensor, Split, Alloc, SpecifyShape, Shape_i)
+_VIEWS = (DimShuffle, Subtensor, Split, Alloc, SpecifyShape, Shape_i)
 LOOKUPS = (AdvancedSubtensor, AdvancedIncSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor, IncViews)
 
 _DTYPES = {*discrete_dtypes, "float32", "float64"}
 _MAX_NODE_INPUTS = 200
+# Flattening is a copy in a region, and mostly free outside. Up to this size, that is better than ending the region.
+_MAX_FLATTENED = 1024
+
+
+def is_view(node: Apply) -> bool:
+    """A view touches no element. Each region that needs one has its own copy, and none is a region's result."""
+    return isinstance(node.op, _VIEWS) or (isinstance(node.op, Reshape) and node.inputs[0].type.ndim == 1)
+
+
+def is_literal(variable: Variable) -> bool:
+    """Whether it is a constant with one value throughout, which a loop need not load."""
+    if not isinstance(variable, Constant) or is_uniform(variable):
+        return isinstance(variable, Constant)
+    bits = variable.data.view(f"u{variable.data.itemsize}")
+    return bits.size > 0 and bool((bits == bits.flat[0]).all())
 
 
 def is_uniform(variable: Variable) -> bool:
@@ -65,7 +81,7 @@ def number_inputs(node: Apply) -> Sequence[Variable]:
     if isinstance(op, LOOKUPS):
         slices = [entry for entry in index_entries(node) if isinstance(entry, slice)]
         return [part for entry in slices for part in (entry.start, entry.stop, entry.step) if part is not None]
-    return inputs[1:] if isinstance(op, VIEWS) else inputs[2:] if isinstance(op, IncSubtensor) else ()
+    return inputs[1:] if isinstance(op, (*_VIEWS, Reshape)) else inputs[2:] if isinstance(op, IncSubtensor) else ()
 
 
 def index_entries(node: Apply) -> Sequence[Any]:
@@ -89,6 +105,13 @@ def _reduction(node: Apply) -> str | None:
 
 def accumulator_of(node: Apply) -> str:
     return str(node.op.acc_dtype if isinstance(node.op, Sum | Prod) else node.outputs[0].type.dtype)
+
+
+def _reshape(node: Apply) -> str | None:
+    shapes = node.inputs[0].type.shape, node.outputs[0].type.shape
+    if None in shapes[0] + shapes[1] or 1 not in map(len, shapes) or prod(shapes[0]) != prod(shapes[1]):
+        return "it does not reshape to or from a vector of static length"
+    return None if is_view(node) or prod(shapes[0]) <= _MAX_FLATTENED else "it flattens a large array"
 
 
 def _slices(entries: Sequence[Any]) -> str | None:
@@ -121,7 +144,7 @@ def _write(node: Apply) -> str | None:
 def _view_writes(node: Apply) -> str | None:
     for _, views in operands_by_write(node.op.paths, node.inputs[1:]):
         for view, operands in views:
-            if isinstance(view, Reshape):
+            if isinstance(view, view_writes.Reshape):
                 return "it writes through a reshape"
             if isinstance(view, Scatter) and (reason := _index_arrays(operands)):
                 return reason
@@ -131,9 +154,10 @@ def _view_writes(node: Apply) -> str | None:
 
 
 _RULES: dict[type, Callable[[Apply], str | None]] = {
-    **dict.fromkeys([*VIEWS, Join], lambda node: None),
+    **dict.fromkeys([*_VIEWS, Join], lambda node: None),
     **dict.fromkeys(REDUCTIONS, _reduction),
     Elemwise: _elementwise,
+    Reshape: _reshape,
     Subtensor: lambda node: _slices(index_entries(node)),
     AdvancedSubtensor: lambda node: _index_arrays(index_entries(node)),
     IncSubtensor: _write,

@@ -8,17 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from pytensor.graph.basic import Apply, Variable
-from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape_i
 from pytensor.tensor.type import discrete_dtypes
 
-from ofg.backends.numba.fusible import LOOKUPS, REDUCTIONS, VIEWS, WRITES, is_uniform, number_inputs, refusal
-from ofg.backends.numba.scalar_ops import COSTLY
+from ofg.backends.numba.fusible import LOOKUPS, WRITES, is_uniform, is_view, number_inputs, refusal
+from ofg.backends.numba.gains import gains
 from ofg.backends.numba.translate import Translation
 from ofg.graphs import dtype_of, is_zeros
 
-# A run stops growing here. LLVM's time grows faster than a loop's length, and Numba allows 1,000 arguments.
-MAX_OPERANDS = 700
+# A run stops growing at either. LLVM's time grows faster than a loop's length, and Numba allows 1,000 arguments.
+MAX_OPERANDS, _MAX_ARGUMENTS = 2000, 700
 
 
 class Partition:
@@ -36,7 +35,7 @@ class Partition:
         return self.sources[variable.owner] if self.is_view(variable.owner) else [variable]
 
     def is_view(self, node: Apply | None) -> bool:
-        return node in self.fusible and isinstance(node.op, VIEWS)
+        return node in self.fusible and is_view(node)
 
     def _leave_numbers(self) -> None:
         stack = [variable for node in self.fusible for variable in number_inputs(node)]
@@ -84,7 +83,8 @@ class Partition:
         for level in range(last + 1):
             ready = sorted(ready + arrivals[level], key=order.__getitem__)
             taken = self._with_neighbours({node for node in ready if latest[node] == level}, ready)
-            yield from filter(self._gains, self._cut([node for node in ready if node in taken]))
+            parts = self._cut([node for node in ready if node in taken])
+            yield from (part for part in parts if gains(part, self.sources))
             ready = [node for node in ready if node not in taken]
 
     def _with_neighbours(self, needed: set[Apply], ready: Sequence[Apply]) -> set[Apply]:
@@ -103,30 +103,12 @@ class Partition:
         return taken
 
     def _cut(self, run: Sequence[Apply]) -> Iterator[list[Apply]]:
-        part, size = list[Apply](), 0
+        part, size, arguments = dict[Apply, None](), 0, set[Variable]()
         for node in run:
-            if size >= MAX_OPERANDS:
-                yield part
-                part, size = [], 0
-            part.append(node)
+            if size >= MAX_OPERANDS or len(arguments) >= _MAX_ARGUMENTS:
+                yield list(part)
+                part, size, arguments = {}, 0, set()
+            part[node] = None
             size += len(self.sources[node])
-        yield part
-
-    def _gains(self, run: Sequence[Apply]) -> bool:
-        """Plain arithmetic, and one reduction of it, is left to PyTensor. It fuses that, and LLVM vectorizes it."""
-        looping = {node for node in run if not all(map(is_uniform, [*node.inputs, *node.outputs]))}
-        if sum(type(node.op) in REDUCTIONS for node in looping) > 1 and any(map(_is_elementwise, looping)):
-            return True
-        for node in looping:
-            # A region checks indices as it goes, where stock's lookup would need a pass of its own.
-            if isinstance(node.op, LOOKUPS) or (_is_elementwise(node) and type(node.op.scalar_op) in COSTLY):
-                return True
-            is_stock_s_to_fuse = _is_elementwise(node) or type(node.op) in REDUCTIONS
-            feeding = [v.owner for v in self.sources[node] if v.owner in looping and not is_uniform(v)]
-            if not all(is_stock_s_to_fuse and _is_elementwise(owner) for owner in feeding):
-                return True
-        return False
-
-
-def _is_elementwise(node: Apply) -> bool:
-    return isinstance(node.op, Elemwise)
+            arguments.update(source for source in self.sources[node] if source.owner not in part)
+        yield list(part)

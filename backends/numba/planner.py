@@ -7,6 +7,7 @@ from pytensor.graph.basic import Apply, Variable
 
 from ofg.backends.numba import plan
 from ofg.backends.numba.dataflow import Access, Argument, Array, Assembled, Computed, Count, Literal
+from ofg.backends.numba.lengths import Lengths
 from ofg.backends.numba.plan import Place
 from ofg.backends.numba.schedule import Draft, Schedule
 from ofg.backends.numba.translate import Translation
@@ -24,7 +25,7 @@ def plan_region(inputs: Sequence[Variable], nodes: Sequence[Apply], outputs: Seq
     phases = [
         plan.Phase(
             tuple(sorted(map(schedule.order.__getitem__, tiled))),
-            tuple(_SweepWriter(draft, schedule, buffers).write(computed) for draft in drafts),
+            tuple(_SweepWriter(draft, schedule, translation.lengths, buffers).write(computed) for draft in drafts),
         )
         for tiled, drafts in schedule.phases
     ]
@@ -57,8 +58,8 @@ def plan_region(inputs: Sequence[Variable], nodes: Sequence[Apply], outputs: Seq
 
 
 class _SweepWriter:
-    def __init__(self, draft: Draft, schedule: Schedule, buffers: dict[Array, int]) -> None:
-        self._draft, self._buffers = draft, buffers
+    def __init__(self, draft: Draft, schedule: Schedule, lengths: Lengths, buffers: dict[Array, int]) -> None:
+        self._draft, self._leader, self._buffers = draft, lengths.leader, buffers
         self._dims = sorted(draft.space, key=schedule.order.__getitem__)
         self._positions = tuple(schedule.order[dim] for dim in self._dims)
         self._operands: dict[plan.Operand, int] = {}
@@ -92,7 +93,8 @@ class _SweepWriter:
             if dim and axis.source is not None
         }
         lookups = tuple(
-            plan.Lookup(self._operand(index), axis.source, axis.step, axis.length) for axis, index in access.lookups
+            plan.Lookup(self._operand(index), axis.source, axis.step, self._leader(axis.length))
+            for axis, index in access.lookups
         )
         buffer = self._buffers.setdefault(access.array, len(self._buffers))
         operand = plan.Operand(buffer, access.view.starts, tuple(map(moves.get, self._dims)), lookups)

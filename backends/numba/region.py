@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import general_toposort
 
 from ofg import compat
 from ofg.backends.numba.bounds import guard_lookups
-from ofg.backends.numba.fusible import is_uniform
+from ofg.backends.numba.fusible import is_literal
 from ofg.backends.numba.partition import Partition
 from ofg.backends.numba.plan import Plan
 from ofg.backends.numba.planner import plan_region
+from ofg.backends.numba.reductions import shorten_reductions
+from ofg.backends.numba.unrolling import unroll_short_axes
 from ofg.body import Body
 from ofg.graphs import copy_if_changed, replace_outputs
 
@@ -30,6 +32,8 @@ class Region(compat.FinalizedOpFromGraph):
 
 def fuse_regions(fgraph: FunctionGraph) -> None:
     compat.open_fusible_stock_ops(fgraph)
+    unroll_short_axes(fgraph)
+    shorten_reductions(fgraph)
     nodes = fgraph.toposort()
     partition = Partition(nodes, fgraph.outputs)
     readers: dict[Variable, list[Apply | None]] = defaultdict(list)
@@ -44,7 +48,7 @@ def fuse_regions(fgraph: FunctionGraph) -> None:
         members = set(run)
         outputs = [v for node in run for v in node.outputs if not members.issuperset(readers[v])]
         sources = dict.fromkeys(v for node in run for v in partition.sources[node] if v.owner not in members)
-        inputs = [v for v in sources if not (isinstance(v, Constant) and is_uniform(v))]
+        inputs = [v for v in sources if not is_literal(v)]
         made |= zip(outputs, _region(inputs, outputs).make_node(*inputs).outputs, strict=True)
     if made:
         replace_outputs(fgraph, _redirected(fgraph.outputs, made), reason="ofg_loops")

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.elemwise import Elemwise
 
 from ofg.backends.numba.frame import Frame
-from ofg.backends.numba.fusible import VIEWS, WRITES, is_uniform, refusal
+from ofg.backends.numba.fusible import WRITES, is_uniform, is_view, refusal
 from ofg.backends.numba.plan import Place
 from ofg.backends.numba.region import Region
 from ofg.graphs import core_op
@@ -45,7 +45,7 @@ def _counted(names: Iterable[str]) -> str:
 
 def _region(op: Region) -> Iterator[str]:
     plan = op.plan
-    yield f"Fused: {_counted(_name(node) for node in op.fgraph.apply_nodes if not isinstance(node.op, VIEWS))}"
+    yield f"Fused: {_counted(_name(node) for node in op.fgraph.apply_nodes if not is_view(node))}"
     for phase in (phase for phase in plan.phases if phase.tiled):
         ranks = ", ".join(f"{len(sweep.dims)}-d" for sweep in phase.sweeps)
         yield f"  one pass over memory, in tiles, with these loops: {ranks}"
@@ -56,7 +56,7 @@ def _region(op: Region) -> Iterator[str]:
 
 
 def _reason(node: Apply) -> str:
-    if isinstance(node.op, VIEWS):
+    if is_view(node):
         return refusal(node) or "it only makes a view, a length or a filled array for what is outside the regions"
     if all(map(is_uniform, [*node.inputs, *node.outputs])):
         return "it is scalar work that no loop needs beside it, or computes a length"

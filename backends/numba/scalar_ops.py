@@ -44,7 +44,7 @@ ELEMENTARY: dict[type, VectorForm] = {
     ps.GammaLn: special.gammaln,
     ps.Psi: special.digamma,
 }
-# In these three tables, operands are first cast to the dtype of the result.
+# In these four tables, operands are first cast to the dtype of the result.
 _ON_FLOATS: dict[type, VectorForm] = {
     ps.TrueDiv: operator.truediv,
     ps.Reciprocal: lambda x: 1 / x,
@@ -75,6 +75,7 @@ _ON_ANYTHING: dict[type, VectorForm] = {
     ps.Minimum: _fold(minimum),
     ps.Clip: lambda x, low, high: where(x < low, low, where(x > high, high, x)),
 }
+_ON_BOOLS: dict[type, VectorForm] = {ps.Add: _fold(operator.or_), ps.Mul: _fold(operator.and_)}
 # Operands are first cast to their common dtype.
 _PREDICATES: dict[type, VectorForm] = {
     ps.LT: operator.lt,
@@ -108,7 +109,7 @@ def vector_form(op: ScalarOp, operand_dtypes: Sequence[str], result_dtype: str) 
         if dtype.kind == "f" and "f" not in kinds:  # int64 beside uint64, which no dtype holds exactly
             return None
     else:
-        tables = {"f": [_ON_FLOATS, _ON_NUMBERS], "b": []}.get(dtype.kind, [_ON_NUMBERS])
+        tables = {"f": [_ON_FLOATS, _ON_NUMBERS], "b": [_ON_BOOLS]}.get(dtype.kind, [_ON_NUMBERS])
         form = next((table[kind] for table in [*tables, _ON_ANYTHING] if kind in table), None)
     if form is None or ("f" in kinds and dtype.kind in "iu"):
         return None

@@ -13,9 +13,10 @@ import numpy as np
 
 from ofg.backends.numba import transfers
 from ofg.backends.numba.combining import COMBINE, across_lanes, compensated_sum, identity
+from ofg.backends.numba.frame import numba_target
 from ofg.backends.numba.machine import Int, Integer, Variable
 from ofg.backends.numba.plan import Combine, Problem
-from ofg.backends.numba.vectors import Lanes, Slot, Vector, where
+from ofg.backends.numba.vectors import Lanes, Slot, Vector
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Reader:
                 single.load(at, dtype).store(buffer + i * size)
             with code.loop(lanes.width, start=n) as i:
                 single.load(buffer, dtype).store(buffer + i * size)
-            self._address: Integer = source.get()
+            self.address: Integer = source.get()
             return
         is_dense = is_ready = run.is_dense(n)
         if may_broadcast:  # then one vector is enough, and every position is masked to zero
@@ -90,11 +91,11 @@ class Reader:
             self._mask, is_ready = code.select(repeats, 0, -1), is_dense | repeats
         with code.when(~is_ready):
             transfers.pack(lanes, dtype, buffer, run.address, run.stride, n)
-        self._address = code.select(is_dense, run.address, buffer)
+        self.address = code.select(is_dense, run.address, buffer)
 
     def load(self, position: Integer) -> Vector:
         position = position if self._mask is None else position & self._mask
-        return self._run.lanes.load(self._address + position * self._run.dtype.itemsize, self._run.dtype)
+        return self._run.lanes.load(self.address + position * self._run.dtype.itemsize, self._run.dtype)
 
 
 class Writer:
@@ -135,8 +136,9 @@ class Accumulator:
     def __init__(self, run: Run, n: Integer, capacity: int, combine: Combine, state: Integer) -> None:
         lanes, code = run.lanes, run.lanes.code
         self._run, self._n, self._combine, self._state = run, n, combine, state
-        self._identity = lanes.constant(identity(combine, run.dtype), run.dtype)
-        self._offered, self._partial = Slot(self._identity), Slot(self._identity)
+        # One register, however many a vector has. Folding the terms down to that takes no more operations.
+        width = min(lanes.width, numba_target().register_bytes // run.dtype.itemsize)
+        self._partial = Slot(lanes.on(code, width).constant(identity(combine, run.dtype), run.dtype))
         self._is_total = type(run.stride) is int
         if not self._is_total:
             self._in_register, self._buffer = code.int(run.stride) == 0, code.stack(capacity * run.dtype.itemsize)
@@ -145,20 +147,18 @@ class Accumulator:
             with code.when(self._is_packed, likely=False):
                 transfers.pack(lanes, run.dtype, self._buffer, run.address, run.stride, n)
 
-    def offer(self, vector: Vector) -> None:
-        self._offered.set(vector.astype(self._run.dtype))
-
-    def keep_only(self, valid: Vector) -> None:
-        self._offered.set(where(valid, self._offered.get(), self._identity))
-
-    def accept(self, position: Integer) -> None:
+    def add(self, position: Integer, terms: Vector) -> None:
         run, combine = self._run, COMBINE[self._combine]
 
         def in_memory() -> None:
             address = self._address + position * run.dtype.itemsize
-            combine(run.lanes.load(address, run.dtype), self._offered.get()).store(address)
+            combine(run.lanes.load(address, run.dtype), terms).store(address)
 
-        self._either(lambda: self._partial.set(combine(self._partial.get(), self._offered.get())), in_memory)
+        def in_register() -> None:
+            partial = self._partial.get()
+            self._partial.set(combine(partial, across_lanes(self._combine, terms, partial.lanes.width)))
+
+        self._either(in_register, in_memory)
 
     def collapse(self) -> None:
         """This comes before any call, across which the vector could not stay in registers."""

@@ -5,14 +5,15 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from ofg.backends.numba.combining import COMBINE
+from ofg.backends.numba.combining import COMBINE, identity
 from ofg.backends.numba.frame import Frame, numba_target
 from ofg.backends.numba.layout import Table
+from ofg.backends.numba.lookups import Picked, checked_positions
 from ofg.backends.numba.machine import CELL, Code, Int, Integer, dot
-from ofg.backends.numba.plan import Load, Plan, Step, Sweep
+from ofg.backends.numba.plan import Load, Lookup, Operand, Place, Plan, Step, Store, Sweep
 from ofg.backends.numba.steps import Steps
 from ofg.backends.numba.streams import Accumulator, Indexing, Reader, Run, Writer
-from ofg.backends.numba.vectors import Lanes
+from ofg.backends.numba.vectors import Lanes, Slot, where
 
 # Polynomials are long chains of dependent operations, and the processor needs independent ones to stay busy.
 # So a vector is two registers. A body of up to this many steps has registers to spare, and takes four.
@@ -52,7 +53,7 @@ class SweepEmitter:
     """The body of a function of a table and the frame, which returns a status."""
 
     def __init__(self, plan: Plan, sweep: Sweep, frame: Frame, code: Code, table: Int, frame_address: Int) -> None:
-        self.sweep, self.code, self.cells = sweep, code, SweepCells(sweep)
+        self.plan, self.sweep, self.code, self.cells = plan, sweep, code, SweepCells(sweep)
         self.table = Table(code, table, len(sweep.dims))
         self.lanes = vector_lanes(code, sweep.steps)
         self.steps = Steps(sweep, self.lanes, frame, frame_address, self._stop_unless_zero)
@@ -75,8 +76,9 @@ class SweepEmitter:
             table.strides(position) if any(operand.along) else [0] * table.rank
             for position, operand in enumerate(operands)
         ]
-        lookups = {
-            key: [code.read(table.address, cell + i) for i in (0, 1)] for key, cell in self.cells.lookups.items()
+        axes = {
+            (operands[position].buffer, lookup): self._looked_up_axis(operands[position], lookup, cell)
+            for (position, lookup), cell in self.cells.lookups.items()
         }
         with code.when(length == 0, likely=False):
             code.give(0)
@@ -89,7 +91,7 @@ class SweepEmitter:
             runs: list[Run] = []
             for position, operand in enumerate(operands):
                 address = addresses[position] + dot(indices, strides[position])
-                picks = [Indexing(runs[lookup.index], *lookups[position, lookup]) for lookup in operand.lookups]
+                picks = [Indexing(runs[lookup.index], *axes[operand.buffer, lookup]) for lookup in operand.lookups]
                 runs.append(
                     Run(
                         self.lanes, self.dtypes[position], address, strides[position][-1], picks, self._stop_unless_zero
@@ -97,26 +99,48 @@ class SweepEmitter:
                 )
             self._run(runs, n)
 
+    def _looked_up_axis(self, operand: Operand, lookup: Lookup, cell: int) -> tuple[Integer, Integer]:
+        """Its stride and length. A constant stride is folded into the address, where any other is a multiplication."""
+        buffer, length = self.plan.buffers[operand.buffer], self.code.read(self.table.address, cell + 1)
+        if buffer.place in (Place.RESULT, Place.TEMPORARY) and lookup.axis == len(buffer.shape) - 1:
+            return np.dtype(buffer.dtype).itemsize * lookup.step, length
+        return self.code.read(self.table.address, cell), length
+
+    def _picked(self, runs: Sequence[Run], n: Integer, capacity: int) -> dict[int, Picked]:
+        """The operands that move only by their indices, in a sweep where those change with every element."""
+        positions, picked = dict[tuple[int, int], Int](), {}
+        for i, operand in enumerate(self.sweep.operands):
+            if operand.lookups and operand.along == (None,):
+                keys = [(lookup.index, lookup.length) for lookup in operand.lookups]
+                for key, indexing in zip(keys, runs[i].lookups, strict=True):
+                    if key not in positions:
+                        positions[key] = checked_positions(indexing, n, capacity)
+                picked[i] = Picked(runs[i], [positions[key] for key in keys])
+        return picked
+
     def _run(self, runs: Sequence[Run], n: Integer) -> None:
         code, lanes, operands, width = self.code, self.lanes, self.sweep.operands, self.lanes.width
         capacity, loads = self.chunk + width, dict[int, Callable]()
+        picked = self._picked(runs, n, capacity)
         for i in self.loaded:
             if operands[i].is_uniform:
                 value = lanes.splat(lanes.on(code, 1).load(runs[i].address, runs[i].dtype))
                 loads[i] = lambda _, value=value: value
             else:
-                loads[i] = Reader(runs[i], n, capacity, operands[i].may_repeat).load
+                loads[i] = (picked.get(i) or Reader(runs[i], n, capacity, operands[i].may_repeat)).load
 
-        # Stores may overlap, as a stencil's do. All but the first are combined in once the run is over.
-        written: set[int] = set()
-        writers, accumulators = [], []
+        # Stores may overlap, as a stencil's do. Scatters land at once, or else the first store does, and the
+        # others are combined in when the run is over.
+        written = {operands[store.operand].buffer for store in self.sweep.stores if store.operand in picked}
+        writers, sinks = [], list[tuple[Store, Picked | Accumulator]]()
         for store, state in zip(self.sweep.stores, self.cells.states, strict=True):
             operand, run = operands[store.operand], runs[store.operand]
-            if store.combine == "set" or operand.lookups or (operand.buffer in written and not operand.is_uniform):
+            if store.operand in picked:
+                sinks.append((store, picked[store.operand]))
+            elif store.combine == "set" or operand.lookups or (operand.buffer in written and not operand.is_uniform):
                 writers.append((store.step, Writer(run, n, capacity, store.combine)))
             else:
-                address = self.table.address + state * CELL
-                accumulators.append((store.step, Accumulator(run, n, capacity, store.combine, address)))
+                sinks.append((store, Accumulator(run, n, capacity, store.combine, self.table.address + state * CELL)))
             written.add(operand.buffer)
 
         # The last vector moves back to end with the run. What it repeats is stored again, but not counted again.
@@ -126,16 +150,16 @@ class SweepEmitter:
             values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width), dividers)
             for step, writer in writers:
                 writer.store(position, values[step])
-            for step, accumulator in accumulators:
-                accumulator.offer(values[step])
+            terms = [Slot(values[store.step].astype(runs[store.operand].dtype)) for store, _ in sinks]
             with code.when(due + width > n, likely=False):
                 lane = lanes.constant(range(width), "int32")
                 valid = (lane >= lanes.of_int(due - position, "int32")) & (lane < lanes.of_int(n, "int32"))
-                for _, accumulator in accumulators:
-                    accumulator.keep_only(valid)
-            for _, accumulator in accumulators:
-                accumulator.accept(position)
-        for _, accumulator in accumulators:
+                for (store, _), term in zip(sinks, terms, strict=True):
+                    term.set(where(valid, term.get(), identity(store.combine, runs[store.operand].dtype)))
+            for (_, sink), term in zip(sinks, terms, strict=True):
+                sink.add(position, term.get())
+        accumulators = [sink for _, sink in sinks if isinstance(sink, Accumulator)]
+        for accumulator in accumulators:
             accumulator.collapse()
-        for finish in [*(output.finish for _, output in accumulators), *(output.finish for _, output in writers)]:
+        for finish in [*(output.finish for output in accumulators), *(output.finish for _, output in writers)]:
             finish()

@@ -10,7 +10,7 @@ import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.shape import Shape_i, SpecifyShape
+from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -36,7 +36,7 @@ from ofg.backends.numba.dataflow import (
     Work,
     Write,
 )
-from ofg.backends.numba.fusible import REDUCTIONS, accumulator_of, index_entries, is_uniform
+from ofg.backends.numba.fusible import REDUCTIONS, accumulator_of, index_entries, is_literal, is_view
 from ofg.backends.numba.lengths import Lengths
 from ofg.backends.numba.plan import Combine, Number, Problem
 from ofg.gradients.view_writes import IncViews, Index, Unshuffle, operands_by_write
@@ -63,20 +63,26 @@ class Translation:
     def view(self, variable: Any) -> View:
         if variable not in self._views:
             dtype, rank = variable.type.dtype, getattr(variable.type, "ndim", 0)
-            if isinstance(variable, Constant) and is_uniform(variable):
-                data = np.asarray(variable.data, dtype).tobytes()
-                array: Array = Literal(dtype, [self.lengths.one] * rank, [None] * rank, data)
+            if is_literal(variable):
+                data = np.asarray(variable.data, dtype)
+                literal = Literal(dtype, [], [], data.flat[0].tobytes())
+                self._views[variable] = View(literal, (), tuple(Axis(self.lengths.constant(n)) for n in data.shape))
             else:
                 position = self._positions.setdefault(variable, len(self._positions))
                 shape = [self.lengths.number("length", position, axis) for axis in range(rank)]
-                array = Argument(dtype, shape, [None] * rank, position)
-            self._views[variable] = self.whole(array)
+                self._views[variable] = self.whole(Argument(dtype, shape, [None] * rank, position))
         return self._views[variable]
 
     def trust_static_shapes(self) -> None:
-        for variable, view in self._views.items():
-            for length, static in zip(view.shape, getattr(variable.type, "shape", ()), strict=True):
-                self.lengths.require_equal(length, length if static is None else self.lengths.constant(static))
+        for variable in self._views:
+            self._static(variable)
+
+    def _static(self, variable: Variable) -> View:
+        """The view, with its static lengths checked and so known. The kernel then serves those lengths only."""
+        view = self.view(variable)
+        for length, static in zip(view.shape, getattr(variable.type, "shape", ()), strict=True):
+            self.lengths.require_equal(length, length if static is None else self.lengths.constant(static))
+        return view
 
     def whole(self, array: Array) -> View:
         return View.of(array, self.lengths.zero)
@@ -218,6 +224,14 @@ class Translation:
                 self.lengths.require_equal(length, self._number(wanted), Problem.SHAPE)
         return view
 
+    def _reshape(self, node: Apply) -> View:
+        source, shape = self._static(node.inputs[0]), node.outputs[0].type.shape
+        if is_view(node):
+            return views.folded(self.lengths, source, shape)
+        flat = self._assembled(source.array.dtype, [self.lengths.constant(shape[0])], "set")
+        self._write(self._access(views.folded(self.lengths, flat, node.inputs[0].type.shape)), source, "set")
+        return flat
+
     def _lookup(self, view: View, entries: Sequence[Any]) -> Access:
         """Indexing with arrays, and slices beside them."""
         indices = {position: entry for position, entry in enumerate(entries) if not isinstance(entry, slice)}
@@ -231,7 +245,8 @@ class Translation:
         return Access(rest, dims, [(view.axes[position], index) for position, index in zip(indices, own, strict=True)])
 
     def _gather(self, node: Apply) -> View:
-        access = self._lookup(self.view(node.inputs[0]), index_entries(node))
+        # Lookups share the check of an index where their tables are known to be as long.
+        access = self._lookup(self._static(node.inputs[0]), index_entries(node))
         return self._compute(ps.identity, access.array.dtype, access.view.shape, access.dims, [access])
 
     def _base(self, node: Apply) -> View:
@@ -286,6 +301,7 @@ _READERS: dict[type, Callable[[Translation, Apply], View | list[View]]] = {
     IncSubtensor: Translation._increment,
     AdvancedIncSubtensor: Translation._increment,
     IncViews: Translation._increments,
+    Reshape: Translation._reshape,
     Split: Translation._split,
     Alloc: Translation._alloc,
     SpecifyShape: Translation._specify_shape,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from ofg.backends.numba.dataflow import Axis, View
 from ofg.backends.numba.lengths import Lengths
@@ -37,6 +38,13 @@ def shuffled(lengths: Lengths, view: View, order: Sequence[int | str]) -> View:
         if position not in order:
             lengths.require_equal(axis.length, lengths.one)
     return replace(view, axes=tuple(view.axes[i] if isinstance(i, int) else Axis(lengths.one) for i in order))
+
+
+def folded(lengths: Lengths, vector: View, shape: Sequence[int]) -> View:
+    """A vector, reshaped in C order."""
+    (axis,) = vector.axes
+    axes = (Axis(lengths.constant(n), axis.source, axis.step * prod(shape[i + 1 :])) for i, n in enumerate(shape))
+    return replace(vector, axes=tuple(axes))
 
 
 def looked_up(view: View, positions: Sequence[int], index_shape: Sequence[Number]) -> tuple[View, int]:

@@ -13,6 +13,7 @@ from pytensor.gradient import grad
 from pytensor.tensor.elemwise import DimShuffle
 
 import ofg
+from ofg.backends.numba.fusible import is_literal
 from ofg.backends.numba.memory import temporary_slots
 from ofg.backends.numba.plan import Place
 from tests.backends.numba import random_graphs
@@ -197,6 +198,53 @@ def test_a_chain_of_passes_reuses_its_temporaries():
 
 def test_plain_arithmetic_and_lone_reductions_stay_with_stock():
     assert not loops_of(compile_enabled([x, y, M], [x * y + 1, (M * M).sum(0)], "NUMBA"))
+
+
+@pytest.mark.parametrize("n", [100, 10_000])
+def test_a_plain_likelihood_stays_with_stock_if_it_is_long(n):
+    effects, log_scale, group = pt.vector(shape=(8,)), pt.dscalar(), rng.integers(8, size=n)
+    value = (((rng.normal(size=n) - effects[group]) / pt.exp(log_scale)) ** 2).sum()
+    compiled = compile_enabled([effects, log_scale], [value, *grad(value, [effects, log_scale])], "NUMBA")
+    assert bool(loops_of(compiled)) == (n == 100)
+
+
+def test_a_check_on_every_row_needs_no_second_pass():
+    value = pt.switch(pt.all([pt.all(pt.exp(x) < 9), pt.all(y > 0)]), pt.log(y) * x, -np.inf).sum()
+    compiled = compile_enabled([x, y], value, "NUMBA")
+    (region,) = ops_of(compiled)
+    assert not [buffer for buffer in region.plan.buffers if buffer.place is Place.TEMPORARY and 0 in buffer.dims]
+    assert [compiled([1, 2], [1, np.e]), compiled([1, 3], [1, 1]), compiled([1, 2], [1, -1])] == [2, -np.inf, -np.inf]
+
+
+def test_a_guarded_sum_of_nothing_is_zero():
+    compiled = compile_enabled([x, y], pt.switch(y[0] > 0, pt.exp(x), -np.inf).sum(), "NUMBA")
+    assert [compiled([], [-1]), compiled([0], [-1]), compiled([0], [1])] == [0, -np.inf, 1]
+
+
+def test_a_constant_of_one_value_is_not_loaded_and_keeps_its_length():
+    compiled = compile_enabled([x], pt.exp(x) * np.full(40, 3.0), "NUMBA")
+    (region,) = loops_of(compiled)
+    assert region.plan.argument_ranks == (1,)
+    assert not is_literal(pt.constant([0.0, -0.0]))
+    assert_array_equal(compiled(np.zeros(40)), np.full(40, 3.0))
+    with pytest.raises(ValueError, match="different lengths"):
+        compiled(np.zeros(39))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int8", "uint8"])
+def test_repeated_indices_land_once_each_at_every_length(dtype):
+    at = pt.vector(dtype=dtype)
+    compiled = fused(lambda x, y, at: pt.exp(x)[at].inc(pt.tanh(y) + x[at]), x, y, at)
+    for n in [*range(35), 519, 2055]:
+        table, terms, indices = rng.normal(size=3), rng.normal(size=n), rng.integers(-3 * (dtype[0] == "i"), 3, n)
+        expected = np.exp(table)
+        np.add.at(expected, indices, np.tanh(terms) + table[indices])
+        assert_allclose(compiled(table, terms, indices.astype(dtype)), expected)
+        for outside in [3, 127, -4, -128][: 4 if n else 0]:
+            indices[rng.integers(n)] = outside
+            with pytest.raises(IndexError):
+                compiled(table, terms, indices.astype(dtype))
+            indices[indices == outside] = 0
 
 
 def test_explain_says_what_was_fused_and_why_the_rest_was_not():

@@ -1,0 +1,65 @@
+"""Whether a run of nodes would be faster as a region than in PyTensor's own loops."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import Elemwise
+
+from ofg.backends.numba.fusible import LOOKUPS, REDUCTIONS, index_entries, is_uniform
+from ofg.backends.numba.scalar_ops import COSTLY
+
+type Sources = Mapping[Apply, Sequence[Variable]]
+
+# Below this many elements a loop's own speed is lost in the call, and a region is much quicker to compile.
+_LONG = 256
+_NEGLIGIBLE = 1 / 16  # of the largest node's size
+
+
+def gains(run: Sequence[Apply], sources: Sources) -> bool:
+    """`sources` has the variables that each node reads, seen through views."""
+    sizes = {node: _size(node) for node in run if not all(map(is_uniform, [*node.inputs, *node.outputs]))}
+    largest = max(sizes.values(), default=0)
+    heavy = {node for node, size in sizes.items() if size >= largest * _NEGLIGIBLE}
+    if largest >= _LONG and all(_fits_a_plain_loop(node, heavy, sources) for node in heavy):
+        return False
+    if sum(type(node.op) in REDUCTIONS for node in sizes) > 1 and any(map(_is_elementwise, sizes)):
+        return True
+    for node in sizes:
+        # A region checks indices as it goes, where stock's lookup would need a pass of its own.
+        if isinstance(node.op, LOOKUPS) or _is_costly(node):
+            return True
+        is_stock_s_to_fuse = _is_elementwise(node) or type(node.op) in REDUCTIONS
+        feeding = [v.owner for v in sources[node] if v.owner in sizes and not is_uniform(v)]
+        if not all(is_stock_s_to_fuse and _is_elementwise(owner) for owner in feeding):
+            return True
+    return False
+
+
+def _size(node: Apply) -> float:
+    shapes = (getattr(variable.type, "shape", ()) for variable in [*node.inputs, *node.outputs])
+    return max(math.inf if None in shape else math.prod(shape) for shape in shapes)
+
+
+def _fits_a_plain_loop(node: Apply, heavy: set[Apply], sources: Sources) -> bool:
+    """Stock makes one loop of plain arithmetic on vectors, with its totals and its lookups.
+
+    That loop is the faster one: LLVM may reassociate it and multiply by reciprocals, which no region does.
+    """
+    if any(getattr(variable.type, "ndim", 0) > 1 for variable in [*sources[node], *node.outputs]):
+        return False
+    fed = [variable for variable in sources[node] if variable.owner in heavy and not is_uniform(variable)]
+    if any(variable not in node.inputs or isinstance(variable.owner.op, Join) for variable in fed):
+        return False
+    if isinstance(node.op, LOOKUPS):
+        return all(isinstance(entry, Constant) for entry in index_entries(node))
+    return isinstance(node.op, Join) or type(node.op) in REDUCTIONS or (_is_elementwise(node) and not _is_costly(node))
+
+
+def _is_elementwise(node: Apply) -> bool:
+    return isinstance(node.op, Elemwise)
+
+
+def _is_costly(node: Apply) -> bool:
+    return _is_elementwise(node) and type(node.op.scalar_op) in COSTLY

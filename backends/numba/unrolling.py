@@ -1,0 +1,77 @@
+"""Write out work on tall matrices of a few columns as work on each column.
+
+A softmax over four classes, and the matrix products on either side of it, then become one loop over rows that keeps
+everything in registers. Code grows with the columns, so a connected piece of such work is unrolled whole or not at all.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.scalar.loop import ScalarLoop
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Dot
+
+from ofg.backends.numba.column_rules import Rule, rule_for
+from ofg.backends.numba.columns import Unrolled, short_axis
+from ofg.backends.numba.scalar_ops import ELEMENTARY
+from ofg.graphs import copy_if_changed, core_op, replace_outputs
+
+# In plain operations, of which an elementary function is worth this many.
+_MAX_SIZE, _FUNCTION_SIZE = 700, 8
+
+
+def unroll_short_axes(fgraph: FunctionGraph) -> None:
+    nodes = fgraph.toposort()
+    widths = _widths(nodes)
+    rules = {node: rule for node in nodes if (rule := rule_for(node, widths))}
+    chosen = {node for piece in _pieces(rules) if _pays({node: rules[node] for node in piece}) for node in piece}
+    if not chosen:
+        return
+    graph = Unrolled()
+    for node in nodes:
+        if node in chosen:
+            graph.made |= zip(node.outputs, rules[node].build(graph), strict=True)
+        else:
+            graph.made |= zip(node.outputs, copy_if_changed(node, list(map(graph.whole, node.inputs))), strict=True)
+    replace_outputs(fgraph, list(map(graph.whole, fgraph.outputs)), reason="ofg_unrolling")
+
+
+def _widths(nodes: Sequence[Apply]) -> dict[Variable, int]:
+    """In `X @ b`, b tells how wide X is. The gradient's `X.T @ g` has no such factor."""
+    widths: dict[Variable, int] = {}
+    for left, right in (node.inputs for node in nodes if isinstance(node.op, Dot)):
+        for matrix, width in [(left, right.type.shape[0]), (right, left.type.shape[1])]:
+            widths |= {matrix: width} if width else {}
+    for node in nodes:
+        if isinstance(node.op, DimShuffle) and node.op.new_order == (1, 0) and node.inputs[0] in widths:
+            widths[node.outputs[0]] = widths[node.inputs[0]]
+    return widths
+
+
+def _pieces(rules: Mapping[Apply, Rule]) -> Iterator[list[Apply]]:
+    """The nodes, grouped where they share a tall matrix."""
+    touching: dict[Variable, list[Apply]] = defaultdict(list)
+    for node in rules:
+        for variable in (v for v in [*node.inputs, *node.outputs] if short_axis(v) is not None):
+            touching[variable].append(node)
+    seen: set[Apply] = set()
+    for first in rules:
+        piece, stack = [], [first]
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                piece.append(node)
+                stack.extend(other for v in [*node.inputs, *node.outputs] for other in touching.pop(v, ()))
+        yield piece
+
+
+def _pays(rules: Mapping[Apply, Rule]) -> bool:
+    size = sum(rule.copies * _size(node) for node, rule in rules.items())
+    return any(rule.mixes for rule in rules.values()) and size <= _MAX_SIZE
+
+
+def _size(node: Apply) -> int:
+    op = core_op(node)
+    return _MAX_SIZE if isinstance(op, ScalarLoop) else _FUNCTION_SIZE if type(op) in ELEMENTARY else 1
