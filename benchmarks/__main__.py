@@ -1,24 +1,58 @@
-import importlib
+"""Run the benchmarks, and gather the latest figures of every case in one table and one chart."""
+
+import argparse
+import json
 import os
-import platform
-import sys
+import re
 import tempfile
 import warnings
+from importlib import import_module
+from multiprocessing import get_context
+from pathlib import Path
 
-NAMES = ["fusion", "censored", "torch_backend", "likelihood", "indexing", "checking", "scaling"]
+from benchmarks import results
 
-# One core for every contender, and an empty compile cache, both settled before any of them is imported.
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-with tempfile.TemporaryDirectory() as cache:
-    os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={cache},on_opt_error=raise"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    os.environ["JAX_ENABLE_X64"] = "1"
-    from llvmlite.binding import get_host_cpu_name
+SECTIONS = ["models", "censored", "kernels", "compiled_torch", "checking", "scaling"]
+OUTPUT = Path("build/benchmarks")
 
-    print(f"{platform.machine()} ({get_host_cpu_name()}), one core, Python {platform.python_version()}")
-    for name in sys.argv[1:] or NAMES:
-        module = importlib.import_module(f"benchmarks.{name}")
-        print(f"\n## {module.__doc__.splitlines()[0]}\n")
-        module.main()
-    # PyTensor looks for its C modules once more at exit, when the cache is gone.
-    warnings.filterwarnings("ignore", "A module that was loaded")
+
+def stored(section):
+    path = OUTPUT / f"{section}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def measure(section, pattern):
+    # The caches start empty, which must be settled before the libraries are imported.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={cache},on_opt_error=raise"
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1", "JAX_ENABLE_X64": "1"}
+        os.environ["OMP_NUM_THREADS"] = "1"
+        warnings.simplefilter("ignore")
+        module, cases = import_module(f"benchmarks.{section}"), stored(section)
+        module.warm_up()
+        for name in filter(re.compile(pattern).search, module.CASES):
+            cases[name] = module.measure(name)
+            print(*map(results.table_row, cases[name]), sep="\n", flush=True)
+            (OUTPUT / f"{section}.json").write_text(json.dumps({k: cases[k] for k in module.CASES if k in cases}))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", choices=SECTIONS, help="by default, all of them")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run just the cases whose names match")
+    options = parser.parse_args()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # one core for every contender
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    for section in options.sections or SECTIONS:
+        process = get_context("fork").Process(target=measure, args=(section, options.only))
+        process.start()
+        process.join()
+        if process.exitcode:
+            parser.exit(1, f"The section {section} failed.\n")
+    if rows := [row for section in SECTIONS for case in stored(section).values() for row in case]:
+        (OUTPUT / "table.md").write_text(results.table(rows))
+        results.draw_chart(rows, OUTPUT / "chart.png")
+        print(f"The table and the chart are in {OUTPUT}.")
+
+
+main()

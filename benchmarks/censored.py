@@ -1,18 +1,19 @@
 """Log density and gradient of censored mixtures, through `pm.Model`."""
 
-import logging
-import subprocess
-import sys
 from functools import partial
 
-import arviz as az
+import jax
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
 import ofg
-from benchmarks.timing import duration, print_row, race, seconds, warm_up
+from benchmarks.models import gradient, prepared, warm_up
+from benchmarks.results import row
+from benchmarks.timing import race
 from ofg.distributions import CensoredMixture
+
+__all__ = ["CASES", "measure", "warm_up"]
 
 
 def ours(w, family, parameters, observed, **limits):
@@ -52,89 +53,31 @@ def lifetimes(likelihood, n, family):
     likelihood(pm.Dirichlet("w", np.ones(2)), family, parameters, y, upper=upper)
 
 
-weibull = partial(lifetimes, family=pm.Weibull.dist)
-gamma = partial(lifetimes, family=lambda shape, scale: pm.Gamma.dist(shape, shape / scale))
-MODELS = {
-    "Normal, 3 components, 100,000 rows": partial(normal, n=100_000),
-    "The same, 1,000 rows": partial(normal, n=1000),
-    "Normal experts, 100,000 rows": partial(experts, n=100_000),
-    "Weibull, 100,000 rows": partial(weibull, n=100_000),
-    "Gamma, 100,000 rows": partial(gamma, n=100_000),
+CASES = {
+    "Normal, 3 components": normal,
+    "Normal experts": experts,
+    "Weibull, 2 components": partial(lifetimes, family=pm.Weibull.dist),
+    "Gamma, 2 components": partial(lifetimes, family=lambda shape, scale: pm.Gamma.dist(shape, shape / scale)),
 }
 
 
-def first_gradient(model, likelihood, mode="NUMBA", switch=ofg.disable):
-    """The function that PyMC's NUTS calls, after one call."""
-    with switch(), pm.Model() as built:
-        model(likelihood)
-        function = built.logp_dlogp_function(ravel_inputs=True, mode=mode)
-        function.set_extra_values({})
-        point = pm.blocking.DictToArrayBijection.map(built.initial_point(random_seed=0)).data
-
-    def call():
-        return [np.asarray(result) for result in function(point)]
-
-    call()
-    return call
+def start(likelihood, models, **options):
+    call = gradient(models[likelihood], **options)
+    return lambda: [np.asarray(result) for result in call()]  # which waits for JAX
 
 
-CONTENDERS = {
-    "Class": (ours,),
-    "Unchanged": (mixture_of_censored, "NUMBA", ofg.enable),
-    "Stock Numba": (mixture_of_censored,),
-    "Stock Numba, other spelling": (censored_of_mixture,),
-    "Stock JAX": (mixture_of_censored, "JAX"),
-}
-
-
-def compare():
-    print_row("Model", *CONTENDERS, "vs Numba", "vs JAX", header=True)
-    for name in MODELS:
-        # Stock has no JAX lowering for the loop in its gamma gradient, and would be borrowing ofg's.
-        entered = {key: how for key, how in CONTENDERS.items() if not (name.startswith("Gamma") and "JAX" in key)}
-        built = {key: seconds(partial(first_gradient, MODELS[name], *how)) for key, how in entered.items()}
-        report(name, race({key: call for key, (call, _) in built.items()}, rounds=5, rtol=1e-6, atol=1e-6))
-        report("  first gradient", {key: elapsed for key, (_, elapsed) in built.items()})
-
-
-def report(name, times):
-    slower = max(times["Class"], times["Unchanged"])
-    peers = min(times["Stock Numba"], times["Stock Numba, other spelling"]), times.get("Stock JAX")
-    cells = (duration(times[key]) if key in times else "fails" for key in CONTENDERS)
-    print_row(name, *cells, *(f"{peer / slower:.1f}x" if peer else "" for peer in peers))
-
-
-def sample():
-    print_row("Normal, 2,000 rows", "Time", "Smallest bulk ESS", "ESS per second", header=True)
-    for name, likelihood in {"Class": ours, "Stock": mixture_of_censored}.items():
-        with pm.Model():
-            normal(likelihood, 2000)
-            run = partial(
-                pm.sample, 500, tune=500, chains=2, cores=1, nuts_sampler="pymc", random_seed=0, progressbar=False
-            )
-            trace, elapsed = seconds(run)
-        ess = min(float(values.min()) for values in az.ess(trace.posterior).data_vars.values())
-        print_row(name, duration(elapsed), f"{ess:.0f}", f"{ess / elapsed:.1f}")
-
-
-def measure(likelihood, n, k):
-    """Run in a process of its own, whose peak memory is then this model's."""
-    call = first_gradient(partial(normal, n=n, k=k), likelihood)
-    with open("/proc/self/status") as status:
-        (peak,) = (int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-    print_row(likelihood.__name__, f"{n:,}", k, duration(race({"": call}, rounds=3)[""]), f"{peak / 1024:.0f} MB")
-
-
-def scale():
-    print_row("Normal", "Rows", "Components", "Gradient", "Peak memory of the process", header=True)
-    sizes = ["ours, 100_000, 3", "ours, 1_000_000, 3", "ours, 100_000, 50", "mixture_of_censored, 1_000_000, 3"]
-    for size in sizes:
-        subprocess.run([sys.executable, "-c", f"from benchmarks.censored import *; measure({size})"], check=True)
-
-
-def main():
-    logging.getLogger("pymc").setLevel(logging.ERROR)
-    warm_up()
-    for part in (compare, sample, scale):
-        part()
-        print()
+def measure(name):
+    spellings, sizes = (ours, mixture_of_censored, censored_of_mixture), {"small": 1000, "usual": 10**5, "large": 10**6}
+    inputs = {size: {s: prepared(partial(CASES[name], s, n)) for s in spellings} for size, n in sizes.items()}
+    peers = {
+        "Mixture of Censored": partial(start, mixture_of_censored),
+        "Censored Mixture": partial(start, censored_of_mixture),
+    }
+    # Stock has no JAX lowering for the loop in its gamma gradient, and would be borrowing ofg's.
+    if not name.startswith("Gamma"):
+        peers["Stock on JAX"] = partial(start, mixture_of_censored, mode="JAX")
+    entries = {name: partial(start, ours)}
+    if name.startswith("Normal, "):
+        entries["The same, unchanged under `enable()`"] = partial(start, mixture_of_censored, switch=ofg.enable)
+    figures = race(entries | peers, inputs, tolerance=1e-6, prepare=jax.devices)
+    return [row(entry, "PyMC, `CensoredMixture`", figures, entry, peers, "Censored Mixture") for entry in entries]

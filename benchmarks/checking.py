@@ -1,24 +1,56 @@
-"""Time for a default `check_op` of a small op."""
+"""A default `check_op`, beside other tools set to check both modes to second order, as far as they can."""
 
 from functools import partial
 
+import jax
 import numpy as np
-import pytensor.tensor as pt
+import torch
+from jax.test_util import check_grads
 
 import ofg
-from benchmarks.timing import duration, print_row, seconds
+from benchmarks.contenders import start_threads
+from benchmarks.formulas import FEATURES, layer_norm, logaddexp
+from benchmarks.libraries import JAX, OFG, TORCH
+from benchmarks.results import row
+from benchmarks.timing import race
+
+# Each formula, and its arrays' shapes for n rows.
+CASES = {
+    "`softmax`": (FEATURES["`softmax`, rows of 128"].formula, lambda n: [(n, 3)]),
+    "`logaddexp`": (logaddexp, lambda n: [(n, 3), (n, 3)]),
+    "`op`: layer norm": (layer_norm, lambda n: [(n, 3), (3,), (3,)]),
+}
 
 
-def main():
-    x, y = np.random.default_rng(0).normal(size=(2, 2, 3))
-    cases = {
-        "`pt.exp`": (pt.exp, x),
-        "`pt.matmul`": (pt.matmul, x, y.T),
-        "`ofg.softmax`": (ofg.softmax, x),
-        "`ofg.logaddexp`": (ofg.logaddexp, x, y),
-        "An op of two inputs and two outputs": (ofg.op(lambda a, b: (pt.sin(a) * b, pt.exp(a + b).sum())), x, y),
-        "`pt.linalg.cholesky` of `a @ a.T`": (lambda a: pt.linalg.cholesky(a @ a.T), x),
+def with_check_op(formula, arrays):
+    ofg.testing.check_op(ofg.op(lambda *arguments: formula(OFG, *arguments)), *arrays)
+    return []
+
+
+def with_jax(formula, arrays):
+    jax.clear_caches()  # as in a test suite, where each op is checked once
+    check_grads(partial(formula, JAX), arrays, order=2, rtol=0.1)  # its default tolerance fails a right layer norm
+    return []
+
+
+def with_torch(formula, arrays):
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    torch.autograd.gradcheck(partial(formula, TORCH), tensors, check_forward_ad=True)
+    torch.autograd.gradgradcheck(partial(formula, TORCH), tensors, check_fwd_over_rev=True)
+    return []
+
+
+def warm_up():
+    with_check_op(lambda xp, x: xp.sin(x), [np.ones(2)])
+
+
+def measure(name):
+    (formula, shapes), rng = CASES[name], np.random.default_rng(0)
+    inputs = {
+        size: [rng.normal(size=s) for s in shapes(n)] for size, n in {"small": 2, "usual": 20, "large": 200}.items()
     }
-    print_row("Op, on 2 x 3 inputs", "Time", header=True)
-    for name, arguments in cases.items():
-        print_row(name, duration(seconds(partial(ofg.testing.check_op, *arguments))[1]))
+    checks = {"ofg": with_check_op, "JAX": with_jax, "Torch": with_torch}
+    figures = race(
+        {key: partial(partial, check, formula) for key, check in checks.items()}, inputs, prepare=start_threads
+    )
+    return [row(name, "`check_op`", figures, "ofg", ["JAX", "Torch"])]

@@ -1,79 +1,67 @@
-"""The formulas of the fusion benchmark, each written once for PyTensor, JAX and Torch."""
+"""Formulas, each written once for every library of `libraries.py`, and the arrays that they are timed on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import pytensor.tensor as pt
-import torch
-
-
-def library(source, **own):
-    shared = ["exp", "log", "log1p", "tanh", "sin", "cos", "sqrt", "where"]
-    return SimpleNamespace(**{name: getattr(source, name) for name in shared}, **own)
-
-
-# Each library's own best spelling of each function.
-PYTENSOR = library(
-    pt,
-    softmax=pt.special.softmax,
-    log_softmax=pt.special.log_softmax,
-    logsumexp=pt.logsumexp,
-    softplus=pt.softplus,
-    sigmoid=pt.sigmoid,
-    erf=pt.erf,
-    erfc=pt.erfc,
-    gammaln=pt.gammaln,
-    stack=pt.stack,
-    diff=pt.diff,
-    amax=pt.max,
-)
-JAX = library(
-    jnp,
-    softmax=jax.nn.softmax,
-    log_softmax=jax.nn.log_softmax,
-    logsumexp=jax.nn.logsumexp,
-    softplus=jax.nn.softplus,
-    sigmoid=jax.nn.sigmoid,
-    erf=jax.lax.erf,
-    erfc=jax.lax.erfc,
-    gammaln=jax.lax.lgamma,
-    stack=jnp.stack,
-    diff=jnp.diff,
-    amax=jnp.max,
-)
-TORCH = library(
-    torch,
-    softmax=torch.softmax,
-    log_softmax=torch.log_softmax,
-    logsumexp=torch.logsumexp,
-    softplus=torch.nn.functional.softplus,
-    sigmoid=torch.sigmoid,
-    erf=torch.erf,
-    erfc=torch.erfc,
-    gammaln=torch.lgamma,
-    stack=torch.stack,
-    diff=torch.diff,
-    amax=torch.amax,
-)
-
-
-@dataclass
-class Case:
-    """`formula(xp, *parameters, *data)` is differentiated in its parameters."""
-
-    name: str
-    formula: Callable
-    parameters: list
-    data: tuple = ()
 
 
 def softmax_family(xp, x, *, name, axis):
     return getattr(xp, name)(x, axis)
+
+
+def logaddexp(xp, x, y):
+    return xp.logaddexp(x, y)
+
+
+def two_of_four_pieces(xp, x):
+    pieces = xp.quarters(x)
+    return (pieces[0] ** 2).sum() + (pieces[2] ** 2).sum()
+
+
+def scatter(xp, x, y, positions):
+    return xp.add_at(x, positions, y) ** 2
+
+
+def overwrite(xp, x, y):
+    return xp.set_odd(x, y) ** 2
+
+
+def chained_reads(xp, x):
+    return x[1:][:-1][::2][1:][-1] ** 2
+
+
+def box_cox(xp, x, power):
+    return xp.piecewise(x > 0, lambda x, power: xp.expm1(power * xp.log(x)) / power, lambda x, _: -x, x, power).sum()
+
+
+def with_a_rule(xp, x, y):
+    return (xp.hypot(x, y) * y).sum()
+
+
+def kept_calls(xp, x):
+    layer = xp.call(lambda x: xp.tanh(x) + x / 2)
+    return layer(layer(layer(x))).sum()
+
+
+def forward_mode(xp, x, direction):
+    return xp.jvp(lambda x: xp.softplus(x) * xp.sin(x), x, direction).sum()
+
+
+def defective_weibull(xp, fraction, shape, scale, hours, failed):
+    log_age = xp.log(hours / scale)
+    hazard = xp.exp(shape * log_age)
+    log_density = xp.log(fraction * shape / scale) + (shape - 1) * log_age - hazard
+    return xp.where(failed, log_density, xp.log1p(fraction * xp.expm1(-hazard))).sum()
+
+
+def network(xp, first, second, features, targets):
+    return -(targets * xp.log_softmax(xp.tanh(features @ first) @ second, 1)).sum()
+
+
+def random_effects(xp, effects, group, rows):
+    return ((rows - effects[group]) ** 2).sum() + ((effects[1:] - effects[:-1]) ** 2).sum()
 
 
 def gelu(xp, x):
@@ -84,11 +72,6 @@ def layer_norm(xp, x, gain, bias):
     centred = x - x.mean(axis=-1, keepdims=True)
     variance = (centred * centred).mean(axis=-1, keepdims=True)
     return xp.softplus(centred / xp.sqrt(variance + 1e-5) * gain + bias)
-
-
-def logistic(xp, intercept, slope, x, y):
-    logit = intercept + slope * x
-    return (y * logit - xp.softplus(logit)).sum()
 
 
 def student_t(xp, nu, mu, sigma, y):
@@ -110,34 +93,8 @@ def normal_mixture(xp, logits, mu, log_sigma, y):
     return xp.logsumexp(xp.log_softmax(logits, 0) - log_sigma - z * z / 2, 1).sum()
 
 
-def stacked_mixture(xp, a, b, y):
-    return xp.logsumexp(xp.stack([a * y, -b * y * y, xp.log1p(y * y) * (a - b)], 1), 1).sum()
-
-
-def negative_binomial(xp, alpha, log_mu, counts):
-    total = xp.log(alpha + xp.exp(log_mu))
-    choose = xp.gammaln(counts + alpha) - xp.gammaln(alpha)
-    return (choose + alpha * (xp.log(alpha) - total) + counts * (log_mu - total)).sum()
-
-
-def probit(xp, slope, x, sign):
-    return xp.log(xp.erfc(-sign * slope * x * 0.5**0.5) / 2).sum()
-
-
-def seasonal(xp, amplitude, frequency, t, y):
-    return ((y - amplitude * xp.sin(frequency * t)) ** 2).sum()
-
-
-def gated_rms_norm(xp, x, gate):
-    return x / xp.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * gate * xp.sigmoid(gate)
-
-
 def pooled(xp, x):
     return xp.amax(xp.tanh(x), 1)
-
-
-def item_response(xp, ability, difficulty, person, item, sign):
-    return -xp.softplus(sign * (difficulty[item] - ability[person])).sum()
 
 
 def laplacian(xp, u):
@@ -148,38 +105,84 @@ def nested_differences(xp, x):
     return (xp.diff(x, 2) ** 2).sum()
 
 
-def cases():
-    rng, n = np.random.default_rng(0), 100_000
-    normal, number = rng.standard_normal, np.array
+@dataclass
+class Case:
+    """`formula(xp, *arrays)` is differentiated in its first `n_parameters` arrays, which `make(n)` makes."""
 
-    def signs(size):
-        return rng.choice([-1.0, 1.0], size)
+    formula: Callable
+    n_parameters: int
+    make: Callable
+    usual: int = 100_000
 
-    layouts = [((256, 128), 1), ((10_000, 4), 1), ((64, 1000), 1), ((256, 128), 0), ((2048, 1000), 1), ((2, 5), 1)]
-    for shape, axis, dtype in [*((*layout, "float64") for layout in layouts), ((256, 128), 1, "float32")]:
-        for name in ("softmax", "log_softmax", "logsumexp"):
-            label = f"{name} {shape[0]:,} x {shape[1]:,}" + ", axis 0" * (axis == 0) + ", float32" * (dtype < "float64")
-            yield Case(label, partial(softmax_family, name=name, axis=axis), [normal(shape, dtype)])
-    yield Case("GELU", gelu, [normal(n)])
-    yield Case("Layer norm with softplus", layer_norm, [normal((400, 256)), normal(256), normal(256)])
-    yield Case("Logistic", logistic, [number(0.3), number(-1.2)], (normal(n), (signs(n) + 1) / 2))
-    yield Case("Student-t", student_t, [number(4.5), number(0.2), number(1.3)], (normal(n),))
-    rows = rng.integers(0, 100, n), normal(n), rng.poisson(3, n).astype(float)
-    yield Case("Grouped Poisson", grouped_poisson, [normal(100), number(0.4)], rows)
-    yield Case("Stencil", stencil, [normal(1_000_000)])
+    def inputs(self):
+        rng.bit_generator.state = np.random.PCG64(0).state
+        return {
+            "small": self.make(self.usual // 1000),
+            "usual": self.make(self.usual),
+            "large": self.make(self.usual * 10),
+        }
 
-    # Further formulas and shapes.
-    yield Case("Normal mixture, 50,000 x 5", normal_mixture, [normal(5), normal(5), normal(5)], (normal(50_000),))
-    yield Case("Mixture of stacked columns", stacked_mixture, [number(0.7), number(0.4)], (normal(70_000),))
-    yield Case("Negative binomial", negative_binomial, [number(2.5), normal(80_000)], (rng.poisson(6, 80_000) * 1.0,))
-    yield Case("Probit", probit, [number(0.8)], (normal(120_000), signs(120_000)))
-    yield Case("Seasonal fit", seasonal, [number(1.5), number(0.3)], (np.linspace(0, 900, 90_000), normal(90_000)))
-    yield Case("Gated RMS norm, 30 x 50 x 70", gated_rms_norm, [normal((30, 50, 70)), normal((30, 50, 70))])
-    yield Case("Max pooling, 700 x 9 x 20", pooled, [normal((700, 9, 20))])
-    answers = rng.integers(0, 2000, n), np.sort(rng.integers(0, 50, n)), signs(n)
-    yield Case("Item response", item_response, [normal(2000), normal(50)], answers)
-    yield Case("Laplacian, 700 x 900", laplacian, [normal((700, 900))])
-    yield Case("Nested differences", nested_differences, [normal(600_000)])
-    for shape, axis in [((3001, 19), 1), ((1500, 700), 0), ((40, 10, 170), 1)]:
-        label = f"softmax {' x '.join(f'{length:,}' for length in shape)}, axis {axis}"
-        yield Case(label, partial(softmax_family, name="softmax", axis=axis), [normal(shape)])
+
+rng = np.random.default_rng()
+
+
+def normal(*shape, dtype="float64"):
+    return np.asarray(rng.standard_normal(shape, dtype))
+
+
+def numbers(*values):
+    return [np.array(float(value)) for value in values]
+
+
+def on_rows(name, width, axis=1, dtype="float64"):
+    """The usual input has 32,768 elements."""
+    formula = partial(softmax_family, name=name, axis=axis)
+    return Case(formula, 1, lambda n: [normal(max(n // width, 2), width, dtype=dtype)], 2**15)
+
+
+# One for each public function, timed through every interface.
+FEATURES = {
+    "`softmax`, rows of 128": on_rows("softmax", 128),
+    "`log_softmax`, rows of 128": on_rows("log_softmax", 128),
+    "`logsumexp`, rows of 128": on_rows("logsumexp", 128),
+    "`logaddexp`": Case(logaddexp, 2, lambda n: [normal(n), normal(n)]),
+    "`split`, two pieces of four": Case(two_of_four_pieces, 1, lambda n: [normal(n)]),
+    "`inc_subtensor` at random": Case(scatter, 2, lambda n: [normal(n), normal(n), rng.integers(n, size=n)]),
+    "`set_subtensor` of a slice": Case(overwrite, 2, lambda n: [normal(n), normal(n // 2)]),
+    "`piecewise`": Case(box_cox, 2, lambda n: [normal(n), *numbers(0.3)]),
+    "`op`: layer norm": Case(layer_norm, 3, lambda n: [normal(max(n // 256, 1), 256), normal(256), normal(256)]),
+    "`op` with a rule": Case(with_a_rule, 2, lambda n: [normal(n), normal(n)]),
+    "`op`, `inline=False`": Case(kept_calls, 1, lambda n: [normal(n)]),
+    "`jvp`": Case(forward_mode, 1, lambda n: [normal(n), normal(n)]),
+}
+# These are timed on Numba.
+FORMULAS = {
+    "`softmax`, rows of 4": on_rows("softmax", 4),
+    "`softmax`, axis 0": on_rows("softmax", 128, axis=0),
+    "`softmax`, float32": on_rows("softmax", 128, dtype="float32"),
+    "GELU": Case(gelu, 1, lambda n: [normal(n)]),
+    "The demo's likelihood": Case(
+        defective_weibull, 3, lambda n: [*numbers(0.0067, 0.5, 28), rng.uniform(0.1, 1370, n), rng.random(n) < 0.1]
+    ),
+    "Student-t likelihood": Case(student_t, 3, lambda n: [*numbers(4.5, 0.2, 1.3), normal(n)]),
+    "Grouped Poisson": Case(
+        grouped_poisson,
+        2,
+        lambda n: [normal(100), normal(), rng.integers(100, size=n), normal(n), rng.poisson(3, n) * 1.0],
+    ),
+    "Mixture of 5": Case(normal_mixture, 3, lambda n: [normal(5), normal(5), normal(5), normal(n // 2)]),
+    "Max pooling": Case(pooled, 1, lambda n: [normal(max(n // 180, 1), 9, 20)]),
+    "Stencil": Case(stencil, 1, lambda n: [normal(n)]),
+    "Laplacian": Case(laplacian, 1, lambda n: [normal(int(n**0.5), int(n**0.5))]),
+    "Nested differences": Case(nested_differences, 1, lambda n: [normal(n)]),
+    "A chain of five indexings": Case(chained_reads, 1, lambda n: [normal(n)]),
+}
+# These are timed with Torch's compiler.
+COMPILED = {
+    "`op`: layer norm": FEATURES["`op`: layer norm"],
+    "Mixture of 5": FORMULAS["Mixture of 5"],
+    "Random effects": Case(random_effects, 1, lambda n: [normal(n // 20), rng.integers(n // 20, size=n), normal(n)]),
+    "A small network": Case(
+        network, 2, lambda n: [normal(16, 32), normal(32, 10), normal(n, 16), rng.random((n, 10))], 5000
+    ),
+}

@@ -6,6 +6,13 @@ import pytensor
 import pytensor.tensor as pt
 from scipy.special import expit, softmax
 
+MODELS = []
+
+
+def model(define):
+    MODELS.append(define)
+    return define
+
 
 def covariates(n, k=6):
     rng = np.random.default_rng(0)
@@ -17,22 +24,26 @@ def predictor(X):
     return pm.Normal("intercept") + X @ pm.Normal("slopes", shape=X.shape[1])
 
 
+@model
 def linear(n):
     rng, X, signal = covariates(n)
     pm.Normal("y", predictor(X), pm.HalfNormal("sigma"), observed=rng.normal(signal))
 
 
+@model
 def robust(n):
     rng, X, signal = covariates(n)
     y = signal + rng.standard_t(4, n)
     pm.StudentT("y", nu=pm.Gamma("nu", 2, 0.1), mu=predictor(X), sigma=pm.HalfCauchy("sigma", 1), observed=y)
 
 
+@model
 def logistic(n):
     rng, X, signal = covariates(n)
     pm.Bernoulli("y", logit_p=predictor(X), observed=rng.binomial(1, expit(signal)))
 
 
+@model
 def poisson_with_data_containers(n):
     rng, X, signal = covariates(n)
     exposure = rng.uniform(1, 9, n)
@@ -40,30 +51,35 @@ def poisson_with_data_containers(n):
     pm.Poisson("y", pm.Data("exposure", exposure) * pt.exp(pm.Normal("a") + X @ pm.Normal("b", shape=6)), observed=y)
 
 
+@model
 def negative_binomial(n):
     rng, X, signal = covariates(n)
     y = rng.poisson(rng.gamma(3, np.exp(1 + signal) / 3))
     pm.NegativeBinomial("y", mu=pt.exp(predictor(X)), alpha=pm.Exponential("alpha", 0.5), observed=y)
 
 
+@model
 def gamma(n):
     rng, X, signal = covariates(n)
     shape = pm.HalfNormal("shape", 5)
     pm.Gamma("y", shape, shape / pt.exp(predictor(X)), observed=rng.gamma(3, np.exp(signal) / 3))
 
 
+@model
 def beta(n):
     rng, X, signal = covariates(n)
     y = rng.beta(12 * expit(signal), 12 * expit(-signal))
     pm.Beta("y", mu=pm.math.invlogit(predictor(X)), nu=pm.Gamma("precision", 4, 0.3), observed=y)
 
 
+@model
 def zero_inflated_poisson(n):
     rng, X, signal = covariates(n)
     y = rng.poisson(np.exp(1 + signal)) * (rng.random(n) < 0.7)
     pm.ZeroInflatedPoisson("y", pm.Beta("psi", 2, 2), pt.exp(predictor(X)), observed=y)
 
 
+@model
 def ordinal(n):
     rng, X, signal = covariates(n)
     y = np.digitize(rng.logistic(signal), [-1.5, -0.5, 0.5, 1.5])
@@ -71,6 +87,7 @@ def ordinal(n):
     pm.OrderedLogistic("y", X @ pm.Normal("slopes", shape=6), cuts, observed=y)
 
 
+@model
 def categorical(n):
     rng, X, _ = covariates(n)
     y = rng.multinomial(1, softmax(X[:, :4], axis=1)).argmax(axis=1)
@@ -78,12 +95,14 @@ def categorical(n):
     pm.Categorical("y", p=pm.math.softmax(logits, axis=1), observed=y)
 
 
+@model
 def multinomial(n):
     rng, X, _ = covariates(n)
     p = pm.math.softmax(X @ pm.ZeroSumNormal("slopes", shape=(6, 5)), axis=-1)
     pm.Multinomial("y", 20, p, observed=rng.multinomial(20, softmax(X[:, :5], axis=1)))
 
 
+@model
 def varying_intercepts_and_slopes(n):
     rng, X, signal = covariates(n, 1)
     county = rng.integers(85, size=n)
@@ -91,6 +110,7 @@ def varying_intercepts_and_slopes(n):
     pm.Normal("y", a[county] + b[county] * X[:, 0], pm.Exponential("sigma", 1), observed=rng.normal(signal))
 
 
+@model
 def correlated_effects(n):
     rng, X, signal = covariates(n, 1)
     group = rng.integers(40, size=n)
@@ -100,6 +120,7 @@ def correlated_effects(n):
     pm.Binomial("y", 10, p, observed=rng.binomial(10, expit(signal)))
 
 
+@model
 def item_response(n):
     rng = np.random.default_rng(0)
     person, item = rng.integers(n // 20, size=n), rng.integers(30, size=n)
@@ -108,12 +129,14 @@ def item_response(n):
     pm.Bernoulli("y", logit_p=logit, observed=rng.binomial(1, 0.6, n))
 
 
+@model
 def meta_analysis(n):
     rng = np.random.default_rng(0)
     effect = pm.Normal("mu", 0, 5) + pm.HalfCauchy("tau", 5) * pm.Normal("z", shape=n)
     pm.Normal("y", effect, rng.uniform(9, 18, n), observed=rng.normal(8, 10, n))
 
 
+@model
 def normal_mixture(n):
     rng = np.random.default_rng(0)
     mu = pm.Normal("mu", [-3, 0, 3], transform=pm.distributions.transforms.ordered)
@@ -121,12 +144,14 @@ def normal_mixture(n):
     pm.NormalMixture("y", pm.Dirichlet("w", np.ones(3)), mu, pm.HalfNormal("sigma", shape=3), observed=y)
 
 
+@model
 def poisson_mixture(n):
     rng = np.random.default_rng(0)
     components = [pm.Poisson.dist(pm.Gamma(f"rate_{mean}", mean, 1)) for mean in (2, 9)]
     pm.Mixture("y", pm.Dirichlet("w", np.ones(2)), components, observed=rng.poisson(rng.choice([2, 9], n)))
 
 
+@model
 def gaussian_process(n):
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 10, (n, 1))
@@ -134,18 +159,21 @@ def gaussian_process(n):
     pm.gp.Marginal(cov_func=covariance).marginal_likelihood("y", x, rng.normal(np.sin(x[:, 0])), pm.HalfNormal("sd"))
 
 
+@model
 def stochastic_volatility(n):
     returns = np.random.default_rng(0).standard_t(5, n)
     walk = pm.GaussianRandomWalk("walk", sigma=pm.Exponential("step", 10), init_dist=pm.Normal.dist(), shape=n)
     pm.StudentT("y", nu=pm.Exponential("nu", 0.1), lam=pt.exp(-2 * walk), observed=returns)
 
 
+@model
 def autoregression(n):
     y = np.convolve(np.random.default_rng(0).normal(size=n), [1, 0.6, 0.3], "same")
     rho, start = pm.Normal("rho", 0, 0.5, shape=3), pm.Normal.dist(shape=2)
     pm.AR("y", rho, sigma=pm.HalfNormal("sigma"), constant=True, init_dist=start, observed=y)
 
 
+@model
 def smoothing_with_scan(n):
     y = np.random.default_rng(0).normal(size=n).cumsum()
     levels = pytensor.scan(

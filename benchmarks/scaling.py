@@ -1,19 +1,18 @@
-"""Time to build and differentiate a graph, plus time to compile and first call it, as graphs grow.
+"""Time to build, differentiate, compile and first call a graph of many ops.
 
-But for the last row, functions use PyTensor's Python linker, so that no machine-code compiler hides the rest.
+Functions use PyTensor's Python linker, so that no machine-code compiler hides the work on the graph.
 """
 
-import gc
 from functools import partial
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from numpy.testing import assert_allclose
 from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 
 import ofg
-from benchmarks.timing import duration, print_row, seconds, warm_up
+from benchmarks.results import row
+from benchmarks.timing import race
 
 POINT = np.array([0.3, -0.8])
 
@@ -30,7 +29,6 @@ def wrapper(op_class, **options):
 WRAPPERS = {
     "Inline graph": lambda function, n_inputs=1: function,
     "ofg": wrapper(ofg.OpFromGraph),
-    "ofg, inline=False": wrapper(ofg.OpFromGraph, inline=False),
     "Stock op": wrapper(StockOpFromGraph),
 }
 
@@ -69,41 +67,28 @@ def gradient_per_output(wrap, n):
     return xs, [pytensor.grad(out.sum(), x) for out, x in zip(outputs, xs, strict=True)]
 
 
-def build_and_run(case, wrap, size, mode):
-    gc.collect()
-    (inputs, outputs), building = seconds(partial(case, wrap, size))
-    results, compiling = seconds(lambda: pytensor.function(inputs, outputs, mode=mode)(*[POINT] * len(inputs)))
-    return results, (building, compiling)
+# Stock's op takes minutes on larger graphs than these, and a longer inline chain exceeds Python's recursion limit.
+CASES = {
+    "Nested 3, 12 and 25 deep": (nesting, 3, 12, 25),
+    "A chain of 3, 20 and 200 calls": (chain, 3, 20, 200),
+    "3, 25 and 250 wide": (width, 3, 25, 250),
+    "3, 10 and 100 wide, a gradient per output": (gradient_per_output, 3, 10, 100),
+}
 
 
-def report(label, case, size, mode, skipped=(), repeats=1):
-    cells, expected = dict.fromkeys(WRAPPERS, "not run"), None
-    for name in (name for name in WRAPPERS if name not in skipped):
-        try:
-            trials = [build_and_run(case, WRAPPERS[name], size, mode) for _ in range(repeats)]
-        except RecursionError:
-            cells[name] = "RecursionError"
-            continue
-        expected = expected or trials[0][0]
-        for got, wanted in zip(trials[0][0], expected, strict=True):
-            assert_allclose(got, wanted)
-        cells[name] = " + ".join(map(duration, min((times for _, times in trials), key=sum)))
-    print_row(label, f"{size:,}", *cells.values())
+@pytensor.config.change_flags(cxx="")
+def build_and_run(graph, wrap, size):
+    inputs, outputs = graph(wrap, size)
+    return pytensor.function(inputs, outputs, mode=pytensor.Mode("py", "fast_run"))(*[POINT] * len(inputs))
 
 
-@pytensor.config.change_flags(cxx="", numba__cache=False)
-def main():
-    python = pytensor.Mode("py", "fast_run")
-    warm_up()
+def warm_up():
     for wrap in WRAPPERS.values():
-        build_and_run(chain, wrap, 2, python)
-    print_row("Graph", "Size", *WRAPPERS, header=True)
-    # What is skipped would take a minute or more.
-    for depth in (12, 25, 50):
-        report("Nested", nesting, depth, python, skipped=["Stock op"] * (depth > 25))
-    for size in (250, 1000):
-        report("Wide", width, size, python, skipped=["Stock op"] * (size > 250))
-    report("Wide, a gradient per output", gradient_per_output, 200, python, skipped=["Stock op"])
-    report("Chain", chain, 100, python, repeats=3)
-    report("Chain", chain, 1000, python)
-    report("Chain, on Numba", chain, 100, "NUMBA", skipped=["Inline graph"])
+        build_and_run(chain, wrap, 2)
+
+
+def measure(name):
+    graph, *sizes = CASES[name]
+    contenders = {key: partial(partial, build_and_run, graph, wrap) for key, wrap in WRAPPERS.items()}
+    figures = race(contenders, dict(zip(["small", "usual", "large"], sizes, strict=True)))
+    return [row(name, "Building", figures, "ofg", ["Inline graph", "Stock op"], "Stock op")]

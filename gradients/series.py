@@ -16,6 +16,7 @@ import pytensor.tensor as pt
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
 
+from ofg.gradients.slopes import differentiate_by_directions
 from ofg.tracing import op
 
 # Near the mode a sum takes up to 8 sqrt(shape) steps. One that needs more than this gives NaN.
@@ -116,7 +117,4 @@ def _series(*parameters: Any, step: Step, directions: tuple[int, ...]) -> Any:
     return pt.switch(results[-1], results[size - 1], np.nan)
 
 
-@_series.pushforward
-def _(inputs: list[Any], tangents: list[Any], *, step: Step, directions: tuple[int, ...]) -> Any:
-    slopes = (_series(*inputs, step=step, directions=tuple(sorted((*directions, i)))) for i in range(len(inputs)))
-    return pt.add(*(slope * tangent for slope, tangent in zip(slopes, tangents, strict=True)))
+differentiate_by_directions(_series)

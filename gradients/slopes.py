@@ -27,9 +27,13 @@ def _partial(*args: Any, formula: Callable[..., Any], directions: tuple[int, ...
     return pt.switch((result < np.inf) & (result > -np.inf), result, 0) if directions else result
 
 
-@_partial.pushforward
-def _(inputs: list[Any], tangents: list[Any], *, formula: Callable[..., Any], directions: tuple[int, ...]) -> Any:
-    slopes = (
-        _partial(*inputs, formula=formula, directions=tuple(sorted((*directions, i)))) for i in range(len(inputs))
-    )
-    return pt.add(*(slope * tangent for slope, tangent in zip(slopes, tangents, strict=True)))
+def differentiate_by_directions(function: Any) -> None:
+    """Give a rule to an op whose keyword `directions` lists the arguments that it is already a derivative in."""
+
+    @function.pushforward
+    def _(inputs: list[Any], tangents: list[Any], *, directions: tuple[int, ...], **static: Any) -> Any:
+        slopes = (function(*inputs, directions=tuple(sorted((*directions, i))), **static) for i in range(len(inputs)))
+        return pt.add(*(slope * tangent for slope, tangent in zip(slopes, tangents, strict=True)))
+
+
+differentiate_by_directions(_partial)

@@ -31,7 +31,7 @@ optdb.register("ofg_loops", _Pass("region:fuse_regions"), "fast_run", "fusion", 
 optdb.register(
     "ofg_computed_writes", _Pass("computed_writes:fuse_writes"), "fast_run", "fusion", "inplace", position=99
 )
-# Once stock has finished each scan's step.
-optdb.register("ofg_scalar_scans", _Pass("scalar_scan:mark_scalar_scans"), "fast_run", position=99.95)
+# Last, once stock has finished each scan's step and has no more use for its own classes.
+optdb.register("ofg_substitutes", _Pass("substitutes:substitute_ops"), "fast_run", position=100.5)
 for _module in ("calling", "view_writes"):
     import_after("pytensor.link.numba.dispatch", f"{__name__}.{_module}")

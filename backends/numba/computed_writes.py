@@ -14,7 +14,8 @@ from pytensor.tensor.subtensor import IncSubtensor
 
 from ofg import compat
 from ofg.backends.numba.lane_functions import lane_function
-from ofg.backends.numba.view_writes import WriteSource, compile_writes
+from ofg.backends.numba.source import compile_source
+from ofg.backends.numba.view_writes import WriteSource
 from ofg.gradients.view_writes import Index
 from ofg.graphs import placeholder
 
@@ -57,5 +58,7 @@ def _compile(op: ComputedWrite, node: Apply, **kwargs: Any) -> tuple[Callable[..
     operands = {names[operand]: operand.type.broadcastable for operand in computing.inputs}
     lines = source.write(operands, "=" if writing.op.set_instead_of_inc else "+=", "compute")
     compute, compute_key = lane_function(computing.op.scalar_op, [operand.type.dtype for operand in computing.inputs])
-    function, key = compile_writes(len(names), ["buffer = a0", *lines], compute=compute)
+    function, key = compile_source(
+        "computed_write", len(names), ["buffer = a0", *lines, "return buffer"], compute=compute
+    )
     return function, compute_key and sha256((key + compute_key).encode()).hexdigest()

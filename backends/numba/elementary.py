@@ -128,7 +128,8 @@ def log(x: Vector, plus: float = 0) -> Vector:
     """`plus` is a small integer, which is added before the last rounding."""
 
     def unusual() -> Vector:
-        return patched(_log_at_edges(x), x > 0, lambda: x.from_libm("log") + plus)
+        is_subnormal = (x > 0) & (x < float(np.finfo(x.dtype).tiny))
+        return patched(_log_at_edges(x), is_subnormal, lambda: x.from_libm("log") + plus)
 
     return patched(_log_from_parts(*_log_parts(x)[:2], plus), _is_unusual(x), unusual)
 
@@ -140,9 +141,12 @@ def log1p(x: Vector) -> Vector:
     # Put back what rounding 1 + x lost, scaled by 2**-k. That underflows only where it could not count.
     scale = ((2 * bias - exponent) << fraction_bits).view(x.dtype)
     usual = _keep_sign(_log_from_parts(k, (x - (rounded - 1)).multiply_add(scale, f)), x)
-    return patched(
-        usual, _is_unusual(rounded * 2), lambda: patched(_log_at_edges(rounded), x > 0, lambda: x.from_libm("log"))
-    )
+
+    def unusual() -> Vector:
+        is_huge = (x > float(np.finfo(x.dtype).max) / 4) & (x < math.inf)
+        return patched(_log_at_edges(rounded), is_huge, lambda: x.from_libm("log"))
+
+    return patched(usual, _is_unusual(rounded * 2), unusual)
 
 
 def exact_product(a: Vector, factor: Operand) -> tuple[Vector, Vector]:
@@ -207,6 +211,11 @@ def power(x: Vector, y: Vector) -> Vector:
     magnitude = where(one, 1, magnitude)
     result = where(odd, magnitude.intrinsic("copysign", x), magnitude)
     return where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
+
+
+def inverse_root_cubed(x: Vector) -> Vector:
+    """x ** -1.5, which is in the derivative of every 1 / sqrt(x), and shares its work."""
+    return where(x.equals(-math.inf), 0, 1 / x.intrinsic("sqrt") / x)
 
 
 def divider(divisor: Vector) -> tuple[Vector, Vector, Vector]:

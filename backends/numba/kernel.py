@@ -13,9 +13,9 @@ from ofg.backends.numba.frame import Frame
 from ofg.backends.numba.integers import evaluate_numbers
 from ofg.backends.numba.machine import CELL, Code, Int, Integer, Variable, define_function, dot
 from ofg.backends.numba.memory import Memory
-from ofg.backends.numba.plan import Buffer, Operand, Phase, Place, Plan, Problem, Sweep
+from ofg.backends.numba.plan import Buffer, Lookup, Operand, Phase, Place, Plan, Problem, Sweep
 from ofg.backends.numba.steps import Steps
-from ofg.backends.numba.streams import Indexing, Run
+from ofg.backends.numba.streams import runs_of
 from ofg.backends.numba.sweeps import SweepCells, SweepEmitter, emit_scalar_sweep, vector_lanes
 
 
@@ -103,17 +103,12 @@ class _Kernel:
         memory = self.memory[operand.buffer]
         return memory.address + dot([self.numbers[start] for start in operand.starts], memory.strides)
 
+    def _looked_up_axis(self, operand: Operand, lookup: Lookup) -> tuple[Integer, Integer]:
+        return self._stride(operand, lookup.axis, lookup.step), self.numbers[lookup.length]
+
     def _run_scalars(self, sweep: Sweep) -> None:
-        runs: list[Run] = []
-        for operand in sweep.operands:
-            picks = [
-                Indexing(
-                    runs[lookup.index], self._stride(operand, lookup.axis, lookup.step), self.numbers[lookup.length]
-                )
-                for lookup in operand.lookups
-            ]
-            dtype = np.dtype(self._buffer(operand).dtype)
-            runs.append(Run(self.single, dtype, self._first(operand), 0, picks, self._stop_unless_zero))
+        places = [(np.dtype(self._buffer(operand).dtype), self._first(operand), 0) for operand in sweep.operands]
+        runs = runs_of(sweep.operands, self.single, places, self._looked_up_axis, self._stop_unless_zero)
         emit_scalar_sweep(Steps(sweep, self.single, self.frame, self.frame_address, self._stop_unless_zero), runs)
 
     def _lane_dim(self, phase: Phase) -> Integer:
@@ -182,8 +177,7 @@ class _Kernel:
             itemsize = np.dtype(buffer.dtype).itemsize
             code.write(rows.row(position), 0, address, itemsize, *strides)
             for lookup in operand.lookups:
-                stride = self._stride(operand, lookup.axis, lookup.step)
-                code.write(table, cells.lookups[position, lookup], stride, self.numbers[lookup.length])
+                code.write(table, cells.lookups[position, lookup], *self._looked_up_axis(operand, lookup))
             if operand.buffer in filled:
                 reach = address + itemsize + dot([n - 1 for n in box], [code.max(stride, 0) for stride in strides])
                 self._fill_up_to(operand.buffer, filled[operand.buffer], code.min(reach, self._end(operand.buffer)))

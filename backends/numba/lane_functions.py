@@ -7,8 +7,9 @@ from typing import Any
 
 import pytensor.scalar as ps
 from pytensor import config
-from pytensor.link.numba.cache import compile_numba_function_src
-from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key, numba_njit
+from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
+
+from ofg.backends.numba.source import compile_source
 
 
 def lane_function(op: ps.ScalarOp, dtypes: Sequence[str]) -> tuple[Any, str | None]:
@@ -24,6 +25,5 @@ def _jitted(op: ps.ScalarOp, dtypes: tuple[str, ...], fastmath: bool) -> tuple[A
     if inspect.getfullargspec(inspect.unwrap(function)).varargs is None:
         return function, key
     # An op that runs in object mode takes `*inputs`, which only Numba's own calls know how to pack.
-    names = ", ".join(f"x{position}" for position in range(len(dtypes)))
-    source = f"def by_position({names}): return function({names})"
-    return numba_njit(compile_numba_function_src(source, "by_position", {"function": function})), key
+    call = f"return function({', '.join(f'a{position}' for position in range(len(dtypes)))})"
+    return compile_source("by_position", len(dtypes), [call], function=function)[0], key

@@ -10,10 +10,10 @@ from pytensor.graph.traversal import general_toposort
 from ofg import compat
 from ofg.backends.numba.bounds import guard_lookups
 from ofg.backends.numba.fusible import is_literal
+from ofg.backends.numba.intermediates import remove_intermediates
 from ofg.backends.numba.partition import Partition
 from ofg.backends.numba.plan import Plan
 from ofg.backends.numba.planner import plan_region
-from ofg.backends.numba.reductions import shorten_reductions
 from ofg.backends.numba.unrolling import unroll_short_axes
 from ofg.body import Body
 from ofg.graphs import copy_if_changed, replace_outputs
@@ -33,7 +33,7 @@ class Region(compat.FinalizedOpFromGraph):
 def fuse_regions(fgraph: FunctionGraph) -> None:
     compat.open_fusible_stock_ops(fgraph)
     unroll_short_axes(fgraph)
-    shorten_reductions(fgraph)
+    remove_intermediates(fgraph)
     nodes = fgraph.toposort()
     partition = Partition(nodes, fgraph.outputs)
     readers: dict[Variable, list[Apply | None]] = defaultdict(list)

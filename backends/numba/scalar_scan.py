@@ -4,9 +4,7 @@ Stock's loop allocates a 0-d array for each result of each step, and divides to 
 """
 
 from collections.abc import Callable, Iterator
-from copy import copy
 from hashlib import sha256
-from textwrap import indent
 from typing import Any
 
 import numpy as np
@@ -14,14 +12,14 @@ import pytensor.scalar as ps
 from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.link.numba.cache import compile_numba_function_src
-from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key, numba_njit, register_funcify_and_cache_key
+from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key, register_funcify_and_cache_key
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.type import DenseTensorType
 
-from ofg.graphs import core_op, placeholder
+from ofg.backends.numba.source import compile_source
+from ofg.graphs import core_op
 
 _TRANSPARENT = (ScalarFromTensor, TensorFromScalar, DeepCopyOp)
 
@@ -30,16 +28,7 @@ class ScalarScan(Scan):
     """A scan that differs from stock's only in how Numba runs it."""
 
 
-def mark_scalar_scans(fgraph: FunctionGraph) -> None:
-    for node in fgraph.toposort():
-        if type(node.op) is Scan and _is_all_scalars(node.op.fgraph):
-            op = copy(node.op)
-            op.__class__ = ScalarScan
-            outputs = Apply(op, node.inputs, [placeholder(output) for output in node.outputs]).outputs
-            fgraph.replace_all_validate(list(zip(node.outputs, outputs, strict=True)), reason="ofg_scalar_scans")
-
-
-def _is_all_scalars(step: Any) -> bool:
+def is_all_scalars(step: Any) -> bool:
     types = [variable.type for variable in step.variables]
     return all(
         isinstance(type_, ps.ScalarType) or (isinstance(type_, DenseTensorType) and not type_.ndim) for type_ in types
@@ -65,7 +54,7 @@ class _Source:
     """The loop's code. Its arguments are the scan's inputs, named by position."""
 
     def __init__(self, op: Any, node: Apply) -> None:
-        self.names = names = [f"a{position}" for position in range(len(node.inputs))]
+        names = [f"a{position}" for position in range(len(node.inputs))]
         self.before, self.after, self.cursors = ["n = a0.item()"], list[str](), list[tuple[str, str]]()
         self.reads, self.writes, self.results = list[str](), list[str](), list[str]()
         info, self._is_while = op.info, op.info.as_while
@@ -119,15 +108,13 @@ class _Source:
         yield "i += 1"
         yield from ["if done: break"] * self._is_while
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         loop = ["i = 0", "while i < n:", *(f"    {line}" for line in self._step())]
-        body = [*self.before, *loop, *self.after, f"return {', '.join(self.results)}"]
-        return f"def scalar_scan({', '.join(self.names)}):\n" + indent("\n".join(body), "    ")
+        return [*self.before, *loop, *self.after, f"return {', '.join(self.results)}"]
 
 
 @register_funcify_and_cache_key(ScalarScan)
 def _compile(op: ScalarScan, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
     step, step_key = numba_funcify_and_cache_key(_on_numbers(op.fgraph), fgraph_name="scalar_step")
-    source = str(_Source(op, node))
-    function = compile_numba_function_src(source, "scalar_scan", {"np": np, "step": step})
-    return numba_njit(function), step_key and sha256((source + step_key).encode()).hexdigest()
+    function, key = compile_source("scalar_scan", len(node.inputs), _Source(op, node).lines(), step=step)
+    return function, step_key and sha256((key + step_key).encode()).hexdigest()

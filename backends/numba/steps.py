@@ -11,10 +11,14 @@ from llvmlite import ir
 from ofg.backends.numba import elementary
 from ofg.backends.numba.frame import Frame, Signature, signature_of
 from ofg.backends.numba.machine import CELL, WORD, Int, Integer, as_value
-from ofg.backends.numba.plan import Compute, Constant, Load, Pick, Sweep
+from ofg.backends.numba.plan import Compute, Constant, Load, Pick, Step, Sweep
 from ofg.backends.numba.scalar_ops import vector_form
 from ofg.backends.numba.streams import Run
 from ofg.backends.numba.vectors import Lanes, Slot, Vector
+
+
+def _is_constant(step: Step, value: float) -> bool:
+    return isinstance(step.action, Constant) and np.frombuffer(step.action.data, step.dtype).item() == value
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ class Steps:
                     values.append(values[source][output])
                 case Compute(ps.Log(), (base,)) if base in bases and step.dtype == "float64":
                     values.append(elementary.log_of_base(values[base].astype(step.dtype)))
+                case Compute(ps.Pow(), (base, exponent)) if _is_constant(steps[exponent], -1.5):
+                    values.append(elementary.inverse_root_cubed(values[base].astype(step.dtype)))
                 case Compute(_, positions):
                     signature, operands = signature_of(self.sweep, step), [values[i] for i in positions]
                     form = dividers.get(position) or vector_form(*signature)

@@ -15,7 +15,7 @@ from ofg.backends.numba import transfers
 from ofg.backends.numba.combining import COMBINE, across_lanes, compensated_sum, identity
 from ofg.backends.numba.frame import numba_target
 from ofg.backends.numba.machine import Int, Integer, Variable
-from ofg.backends.numba.plan import Combine, Problem
+from ofg.backends.numba.plan import Combine, Lookup, Operand, Problem
 from ofg.backends.numba.vectors import Lanes, Slot, Vector
 
 
@@ -63,6 +63,21 @@ class Run:
 
     def is_dense(self, n: Integer) -> Int:
         return (self.lanes.code.int(self.stride) == self.dtype.itemsize) & (n >= self.lanes.width)
+
+
+def runs_of(
+    operands: Sequence[Operand],
+    lanes: Lanes,
+    places: Sequence[tuple[np.dtype, Integer, Integer]],
+    axis_of: Callable[[Operand, Lookup], tuple[Integer, Integer]],
+    stop_unless_zero: Callable[[Integer], None],
+) -> list[Run]:
+    """`places` has each operand's dtype, address and stride. `axis_of` gives a looked-up axis's stride and length."""
+    runs: list[Run] = []
+    for operand, place in zip(operands, places, strict=True):
+        picks = [Indexing(runs[lookup.index], *axis_of(operand, lookup)) for lookup in operand.lookups]
+        runs.append(Run(lanes, *place, picks, stop_unless_zero))
+    return runs
 
 
 class Reader:

@@ -12,7 +12,7 @@ from ofg.backends.numba.lookups import Picked, checked_positions
 from ofg.backends.numba.machine import CELL, Code, Int, Integer, dot
 from ofg.backends.numba.plan import Load, Lookup, Operand, Place, Plan, Step, Store, Sweep
 from ofg.backends.numba.steps import Steps
-from ofg.backends.numba.streams import Accumulator, Indexing, Reader, Run, Writer
+from ofg.backends.numba.streams import Accumulator, Reader, Run, Writer, runs_of
 from ofg.backends.numba.vectors import Lanes, Slot, where
 
 # Polynomials are long chains of dependent operations, and the processor needs independent ones to stay busy.
@@ -88,15 +88,13 @@ class SweepEmitter:
             start = nest.enter_context(code.loop(code.max(length - (width - 1), 1), self.chunk))
             n = code.select(length - start < self.chunk + width, length - start, self.chunk)
             indices = [*(nest.enter_context(code.loop(extent)) for extent in outer), start]
-            runs: list[Run] = []
-            for position, operand in enumerate(operands):
-                address = addresses[position] + dot(indices, strides[position])
-                picks = [Indexing(runs[lookup.index], *axes[operand.buffer, lookup]) for lookup in operand.lookups]
-                runs.append(
-                    Run(
-                        self.lanes, self.dtypes[position], address, strides[position][-1], picks, self._stop_unless_zero
-                    )
-                )
+            places = [
+                (dtype, address + dot(indices, own), own[-1])
+                for dtype, address, own in zip(self.dtypes, addresses, strides, strict=True)
+            ]
+            runs = runs_of(
+                operands, self.lanes, places, lambda o, lookup: axes[o.buffer, lookup], self._stop_unless_zero
+            )
             self._run(runs, n)
 
     def _looked_up_axis(self, operand: Operand, lookup: Lookup, cell: int) -> tuple[Integer, Integer]:

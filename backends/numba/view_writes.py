@@ -1,15 +1,13 @@
 """Lower writes through views to one Numba function: a few lines of slicing, and a loop for each write."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from hashlib import sha256
 from typing import Any
 
-import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.cache import compile_numba_function_src
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 from pytensor.tensor.subtensor import unflatten_index_variables
 
+from ofg.backends.numba.source import compile_source
 from ofg.gradients.view_writes import IncViews, Index, Reshape, Scatter, Unshuffle, View, operands_by_write
 
 _OUT_OF_BOUNDS = 'raise IndexError("index is out of bounds for its axis")'
@@ -106,14 +104,6 @@ class WriteSource:
         yield f"else: {_MISMATCH}"
 
 
-def compile_writes(n_inputs: int, lines: Sequence[str], **names: Any) -> tuple[Callable[..., Any], str]:
-    """A jitted function of `a0, a1, ...` that returns `buffer`, and a key for its source."""
-    arguments = ", ".join(f"a{position}" for position in range(n_inputs))
-    source = "\n    ".join([f"def write_views({arguments}):", *lines, "return buffer"])
-    function = compile_numba_function_src(source, "write_views", {"np": np, **names})
-    return numba_njit(function), sha256(source.encode()).hexdigest()
-
-
 @register_funcify_and_cache_key(IncViews)
 def _compile(op: IncViews, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
     types = {f"a{position}": variable.type for position, variable in enumerate(node.inputs)}
@@ -123,4 +113,4 @@ def _compile(op: IncViews, node: Apply, **kwargs: Any) -> tuple[Callable[..., An
         for view, operands in views:
             source.take(view, operands)
         lines += source.write({value: types[value].broadcastable})
-    return compile_writes(len(types), lines)
+    return compile_source("write_views", len(types), [*lines, "return buffer"])

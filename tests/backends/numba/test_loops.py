@@ -146,6 +146,14 @@ def test_division_by_a_repeated_value_is_as_good_as_division(dtype):
         assert_array_equal(np.signbit(got)[expected == expected], np.signbit(expected)[expected == expected])
 
 
+def test_the_power_in_the_derivative_of_an_inverse_root_needs_no_logarithm():
+    compiled = fused(lambda x: x**-1.5, pt.dvector())
+    assert "llvm.sqrt" in str(objects.optimized_module(loops_of(compiled)[0].plan, "kernel"))
+    x = np.concatenate([np.exp(rng.uniform(-744, 709, 2000)), [0.0, -0.0, -1, np.inf, -np.inf, np.nan]])
+    with np.errstate(all="ignore"):
+        assert_allclose(compiled(x), x**-1.5, rtol=3 * 2.0**-52, atol=1e-323)
+
+
 def test_lanes_of_a_scalar_loop_finish_on_their_own():
     term, total, ratio = (ps.float64() for _ in range(3))
     series = ScalarLoop([term, total], [term * ratio, total + term], [ratio], until=term < 1e-6)

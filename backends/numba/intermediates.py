@@ -1,4 +1,4 @@
-"""Reshape reductions so that what feeds them need not be stored for a second pass.
+"""Rewrites that spare a region an intermediate array, and the second pass that it would take.
 
 PyMC guards each density with `switch(all(MakeVector(checks)), logp, -inf).sum()`, where a check may look at every row.
 """
@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter, out2in
-from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.basic import Join, MakeVector, Split
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Shape_i
 
@@ -71,5 +71,15 @@ def _total_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return [pt.add(*totals).astype(node.outputs[0].type.dtype)]
 
 
-def shorten_reductions(fgraph: FunctionGraph) -> None:
-    out2in(_all_of_scalars, _total_of_guarded, _total_of_joined).rewrite(fgraph)
+@node_rewriter([Split])
+def _split_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    source, sizes, axis = node.inputs[0].owner, node.inputs[1], node.op.axis
+    if source is None or not isinstance(source.op, Join) or not isinstance(sizes, Constant):
+        return None
+    are_the_pieces = [piece.type for piece in source.inputs] == [piece.type for piece in node.outputs]
+    is_static = [piece.type.shape[axis] for piece in source.inputs] == sizes.data.tolist()
+    return list(source.inputs) if source.op.axis == axis and are_the_pieces and is_static else None
+
+
+def remove_intermediates(fgraph: FunctionGraph) -> None:
+    out2in(_all_of_scalars, _total_of_guarded, _total_of_joined, _split_of_joined).rewrite(fgraph)
