@@ -31,6 +31,13 @@ def linear(n):
 
 
 @model
+def linear_with_data_containers(n):
+    rng, X, signal = covariates(n, 8)
+    mean = pm.Normal("intercept") + pm.Data("X", X) @ pm.Normal("slopes", shape=8)
+    pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=pm.Data("observed", rng.normal(signal)))
+
+
+@model
 def robust(n):
     rng, X, signal = covariates(n)
     y = signal + rng.standard_t(4, n)
@@ -130,6 +137,14 @@ def item_response(n):
 
 
 @model
+def two_way_panel(n):
+    y = np.random.default_rng(0).normal(size=(n // 20, 20))
+    pm.Normal(
+        "y", pm.Normal("unit", shape=(len(y), 1)) + pm.Normal("period", shape=20), pm.HalfNormal("sd"), observed=y
+    )
+
+
+@model
 def meta_analysis(n):
     rng = np.random.default_rng(0)
     effect = pm.Normal("mu", 0, 5) + pm.HalfCauchy("tau", 5) * pm.Normal("z", shape=n)
@@ -157,6 +172,14 @@ def gaussian_process(n):
     x = rng.uniform(0, 10, (n, 1))
     covariance = pm.HalfNormal("eta") ** 2 * pm.gp.cov.Matern52(1, pm.Gamma("ell", 2, 1))
     pm.gp.Marginal(cov_func=covariance).marginal_likelihood("y", x, rng.normal(np.sin(x[:, 0])), pm.HalfNormal("sd"))
+
+
+@model
+def approximate_gaussian_process(n):
+    rng = np.random.default_rng(0)
+    x, covariance = rng.uniform(0, 10, (n, 1)), pm.HalfNormal("eta") ** 2 * pm.gp.cov.ExpQuad(1, pm.Gamma("ell", 2, 1))
+    curve = pm.gp.HSGP(m=[20], c=1.5, cov_func=covariance).prior("curve", x)
+    pm.Normal("y", curve, pm.HalfNormal("sd"), observed=rng.normal(np.sin(x[:, 0])))
 
 
 @model

@@ -268,6 +268,11 @@ def _width(matrix: Variable, axis: int, known: int | None) -> int | None:
     return width if width and width <= limit and (length is None or length >= MIN_ROWS) else None
 
 
+def _beats_blas(tall: Variable, n_uses: int) -> bool:
+    """BLAS is quick with one vector. Packing a matrix's strided columns pays only if each is used for several."""
+    return n_uses > 1 or isinstance(tall, Constant)
+
+
 def _product(node: Apply, widths: Mapping[Variable, int]) -> Rule | None:
     """A tall matrix times a small one, either way round, or two tall ones contracted along their length."""
     (left, right), dtype = node.inputs, node.outputs[0].type.dtype
@@ -276,9 +281,12 @@ def _product(node: Apply, widths: Mapping[Variable, int]) -> Rule | None:
     for axis, tall, small in [(1, left, right), (0, right, left)]:
         width, count = _width(tall, axis, small.type.shape[1 - axis]), small.type.shape[axis]
         if width and count and count <= MAX_COLUMNS and width * count <= _MAX_PRODUCTS:
-            return Rule(partial(_combinations, axis, tall, small, width, dtype), 2 * width * count, mixes=True)
+            build = partial(_combinations, axis, tall, small, width, dtype)
+            return Rule(build, 2 * width * count, mixes=True) if _beats_blas(tall, count) else None
     n_rows, n_columns = _width(left, 0, widths.get(left)), _width(right, 1, widths.get(right))
     if not (n_rows and n_columns and n_rows * n_columns <= _MAX_PRODUCTS):
+        return None
+    if not _beats_blas(left if n_rows > n_columns else right, min(n_rows, n_columns)):
         return None
 
     def contract(graph: Unrolled) -> list[Variable]:

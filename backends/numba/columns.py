@@ -12,7 +12,7 @@ from pytensor.tensor.shape import Shape_i
 
 from ofg.graphs import constant_key
 
-MAX_COLUMNS = 8
+MAX_COLUMNS = 16
 MIN_ROWS = 33
 
 

@@ -43,18 +43,19 @@ def _size(node: Apply) -> float:
 
 
 def _fits_a_plain_loop(node: Apply, heavy: set[Apply], sources: Sources) -> bool:
-    """Stock makes one loop of plain arithmetic on vectors, with its totals and its lookups.
+    """Stock makes one loop of plain arithmetic, with the reductions that end it and its lookups in vectors.
 
     That loop is the faster one: LLVM may reassociate it and multiply by reciprocals, which no region does.
     """
-    if any(getattr(variable.type, "ndim", 0) > 1 for variable in [*sources[node], *node.outputs]):
-        return False
     fed = [variable for variable in sources[node] if variable.owner in heavy and not is_uniform(variable)]
-    if any(variable not in node.inputs or isinstance(variable.owner.op, Join) for variable in fed):
+    if any(v not in node.inputs or type(v.owner.op) in (Join, *REDUCTIONS) for v in fed):
         return False
+    rank = max(getattr(variable.type, "ndim", 0) for variable in sources[node] or node.inputs)
+    if _is_elementwise(node):  # over columns of a matrix, stock's loop would be strided
+        return not _is_costly(node) and rank <= node.outputs[0].type.ndim
     if isinstance(node.op, LOOKUPS):
-        return all(isinstance(entry, Constant) for entry in index_entries(node))
-    return isinstance(node.op, Join) or type(node.op) in REDUCTIONS or (_is_elementwise(node) and not _is_costly(node))
+        return rank <= 1 and all(isinstance(entry, Constant) for entry in index_entries(node))
+    return type(node.op) in REDUCTIONS or (isinstance(node.op, Join) and node.outputs[0].type.ndim == 1)
 
 
 def _is_elementwise(node: Apply) -> bool:

@@ -106,18 +106,18 @@ def test_a_softmax_regression_is_one_loop_over_rows(has_constant_data):
         assert_allclose(got, expected, rtol=1e-12)
 
 
-def test_a_matrix_of_unknown_shape_takes_its_width_from_the_vector():
-    X, b = pt.dmatrix(), pt.vector(shape=(3,))
-    value = pt.softplus(X @ b).sum()
-    compiled = compile_enabled([X, b], [value, grad(value, b)], "NUMBA")
+def test_a_matrix_of_unknown_shape_takes_its_width_from_the_other_factor():
+    X, B, weights = pt.dmatrix(), pt.matrix(shape=(3, 2)), rng.normal(size=(3, 2))
+    value = pt.softplus(X @ B).sum()
+    compiled = compile_enabled([X, B], [value, grad(value, B)], "NUMBA")
     assert not any(isinstance(op, Dot) for op in ops_of(compiled))
     for data in (rng.normal(size=(n, 3)) for n in (0, 1, 9, 1030)):
-        value, gradient = compiled(data, np.ones(3))
-        assert_allclose(value, np.logaddexp(0, data.sum(1)).sum())
-        assert_allclose(gradient, data.T @ (1 / (1 + np.exp(-data.sum(1)))))
+        value, gradient = compiled(data, weights)
+        assert_allclose(value, np.logaddexp(0, data @ weights).sum())
+        assert_allclose(gradient, data.T @ (1 / (1 + np.exp(-data @ weights))))
     for width in (1, 2, 4):
         with pytest.raises(ValueError, match="different lengths"):
-            compiled(np.ones((5, width)), np.ones(3))
+            compiled(np.ones((5, width)), weights)
 
 
 def test_float32_rows_are_still_summed_in_float64():
@@ -132,11 +132,19 @@ def test_float32_rows_are_still_summed_in_float64():
     [
         lambda x: pt.exp(x) + x,
         lambda x: x @ np.ones((4, 30)),
+        lambda x: x @ np.arange(4.0),
         lambda x: x.astype("int64") @ np.ones((4, 2), "int64"),
         lambda x: sum(pt.exp(x * i) for i in range(2, 40)).sum(1),
         lambda x: x[ROWS, np.full(N, 4)],
     ],
-    ids=["no work across columns", "a wide product", "an integer product", "too much code", "an index out of range"],
+    ids=[
+        "no work across columns",
+        "a wide product",
+        "one vector",
+        "an integer product",
+        "too much code",
+        "an index out of range",
+    ],
 )
 def test_what_would_not_gain_is_left_whole(formula):
     x = pt.matrix(shape=(N, 4))
