@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -27,6 +28,9 @@ from ofg.rules import Mode, Rule
 
 type Terms = dict[int, Variable]
 
+# The transpositions under way. Each thread has its own, as threads share ops.
+_transposing: ContextVar[tuple[tuple["Derivatives", Mode], ...]] = ContextVar("transposing", default=())
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -48,7 +52,6 @@ class Derivatives:
         self._declared, self._title = definition.declared, title
         self._n_ruled = len(self._body.inputs) - definition.n_captured
         self.keeps_dtypes = definition.keeps_dtypes or bool(definition.rules)
-        self._transposing: set[Mode] = set()
         self.inputs = self._body.inputs
         self.outputs = [placeholder(output) for output in self._body.outputs]
 
@@ -88,19 +91,22 @@ class Derivatives:
                 terms[target] = cast_term(term, primal) if mode is Mode.FORWARD or self.keeps_dtypes else term
         return seeds, terms
 
+    def is_transposing(self, mode: Mode) -> bool:
+        return (self, mode) in _transposing.get()
+
     def _terms(self, mode: Mode, seeds: list[Variable], wanted: int) -> Terms:
         """From this mode's rule, else from the transpose of the other's, else from the body."""
         terms = self._from_rule(mode, seeds)
         rest = wanted & ~mask_of(target in terms for target in range(wanted.bit_length()))
         # A forward rule may apply its own op to the tangent; transposing that needs the body's pullback.
-        if not rest or mode.other not in self._rules or mode in self._transposing:
+        if not rest or mode.other not in self._rules or self.is_transposing(mode):
             return self._from_body(mode, seeds, rest) | terms
-        self._transposing.add(mode)
+        token = _transposing.set((*_transposing.get(), (self, mode)))
         try:
             target_primals = mode.sides(self.inputs, self.outputs)[1]
             transposed = transpose(partial(self._to_transpose, mode.other), target_primals, seeds, rest)
         finally:
-            self._transposing.discard(mode)
+            _transposing.reset(token)
         return dict(enumerate(transposed)) | terms
 
     def _to_transpose(self, mode: Mode, seeds: list[Variable]) -> list[Variable]:

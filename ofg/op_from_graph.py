@@ -73,6 +73,8 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
                 raise TypeError(f"The {noun} must be a list of PyTensor variables, got {variables!r}.")
         if not outputs:
             raise ValueError("An op needs at least one output.")
+        if not isinstance(inline, bool | None):
+            raise TypeError(f"inline must be True, False or None, not {inline!r}.")
         prebuilt = stock_arguments.pop("fgraph", None)
         body = Body(inputs, outputs) if prebuilt is None else _body_of(prebuilt)
         super().__init__(
@@ -273,8 +275,10 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return {}
 
     def _derivative_call(self, mode: Mode, live: int) -> DerivativeCall:
+        if self.derivatives.is_transposing(mode):  # this is the body's derivative, which no other caller may get
+            return DerivativeCall(self, mode, live, OpFromGraph)
         if (mode, live) not in self._derivative_calls:
-            self._derivative_calls[mode, live] = DerivativeCall(self, mode, live, OpFromGraph)
+            self._derivative_calls.setdefault((mode, live), DerivativeCall(self, mode, live, OpFromGraph))
         return self._derivative_calls[mode, live]
 
 
