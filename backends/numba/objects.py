@@ -9,7 +9,7 @@ from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -74,9 +74,11 @@ def _object_code(plan: Plan, name: str) -> bytes:
             return stored[32:]
     code = target_machine().emit_object(optimized_module(plan, name))
     if config.numba__cache:
-        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(sha256(code).digest() + code)
-        Path(file.name).replace(path)  # atomic, so that other processes see all of it or none
+        # Not a temporary file, which only its owner could read.
+        with TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(sha256(code).digest() + code)
+            draft.replace(path)  # atomic, so that other processes see all of it or none
     return code
 
 
