@@ -1,6 +1,7 @@
 """`CensoredMixture`, as PyMC sees it."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import convert_observed_data
 from pymc.util import check_dist_not_registered
 from pytensor import config
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.random.utils import normalize_size_param
 from pytensor.tensor.type import discrete_dtypes
 
@@ -77,6 +78,37 @@ def _components(comp_dists: Any) -> list[Any]:
     return components
 
 
+def _row_shapes(w: Any, components: Sequence[Any]) -> dict[str, tuple[int | None, ...]]:
+    """The static shape of the weights and of each component, less any axis over the components."""
+    if len(components) == 1:
+        return {"w": w.type.shape[:-1], "comp_dists": components[0].type.shape[:-1]}
+    return {"w": w.type.shape[:-1]} | {f"component {k}": dist.type.shape for k, dist in enumerate(components)}
+
+
+def _check_weights(w: Any, components: Sequence[Any]) -> None:
+    n_components = len(components) if len(components) > 1 else components[0].type.shape[-1]
+    if not w.ndim or len({w.type.shape[-1], n_components} - {None}) > 1:
+        counted = f"{n_components} in the list" if len(components) > 1 else f"{n_components} on comp_dists' last axis"
+        raise ValueError(
+            f"The last axis of w must hold a weight for each component ({counted}), but w has shape {w.type.shape}."
+        )
+    if isinstance(w, Constant) and not (np.all(w.data >= 0) and np.allclose(w.data.sum(-1), 1)):
+        raise ValueError(f"The weights must not be negative, and must sum to 1 over their last axis, but are {w.data}.")
+
+
+def _check_rows(shapes: dict[str, tuple[int | None, ...]]) -> None:
+    for (name, shape), (other, wanted) in combinations(shapes.items(), 2):
+        if any(len({a, b} - {None, 1}) > 1 for a, b in zip(shape[::-1], wanted[::-1], strict=False)):
+            raise ValueError(
+                f"The rows of {name} have shape {shape}, and those of {other} have shape {wanted}. "
+                "Index whatever differs by group with each row's group, as in w[group]."
+            )
+
+
+def _as_weights(w: Any) -> Any:
+    return pt.as_tensor_variable(w if isinstance(w, Variable | list | tuple) else np.asarray(w))
+
+
 class CensoredMixture(Distribution):
     """A mixture whose rows may be known only to lie below, above or between values.
 
@@ -96,7 +128,10 @@ class CensoredMixture(Distribution):
                 kwargs["censoring"] = status_codes(kwargs["censoring"])
             names = ("lower", "upper", "censoring", "interval_end")
             columns = [None if kwargs.get(key) is None else _as_data(kwargs[key]) for key in names]
-            _validate(_as_data(observed), _components(comp_dists), *columns)
+            components, weights, values = _components(comp_dists), _as_weights(w), _as_data(observed)
+            _check_weights(weights, components)
+            _check_rows(_row_shapes(weights, components) | {"observed": values.type.shape})
+            _validate(values, components, *columns)
         rv = super().__new__(cls, name, w, comp_dists, observed=observed, **kwargs)
         rv.owner.op.is_observed = observed is not None
         return rv
@@ -113,15 +148,9 @@ class CensoredMixture(Distribution):
         interval_end: Any = None,
         **kwargs: Any,
     ) -> Any:
-        components, w = (
-            _components(comp_dists),
-            pt.as_tensor_variable(w if isinstance(w, Variable | list | tuple) else np.asarray(w)),
-        )
-        n_components = len(components) if len(components) > 1 else components[0].type.shape[-1]
-        if not w.ndim or len({w.type.shape[-1], n_components} - {None}) > 1:
-            raise ValueError(
-                f"The last axis of w must hold a weight for each component, but w has shape {w.type.shape}."
-            )
+        components, w = _components(comp_dists), _as_weights(w)
+        _check_weights(w, components)
+        _check_rows(_row_shapes(w, components))
         if interval_end is not None and censoring is None:
             raise ValueError("interval_end needs censoring, to say which rows are intervals.")
         limits = [
@@ -180,8 +209,9 @@ def membership(rv: Any, model: Any = None) -> Any:
 def uncensored(name: str, rv: Any, model: Any = None, **kwargs: Any) -> Any:
     """Add to the model a variable that draws from the mixture behind `rv`, before any limit is applied.
 
-    Add it after sampling, and name it in `sample_posterior_predictive`.
+    It has the dims of `rv`. Add it after sampling, and name it in `sample_posterior_predictive`.
     """
-    mixture = _inputs_of(rv)[0]
+    mixture, model = _inputs_of(rv)[0], pm.modelcontext(model)
+    kwargs.setdefault("dims", model.named_vars_to_dims.get(rv.name))
     fresh = change_dist_size(mixture, tuple(mixture.shape))
-    return pm.modelcontext(model).register_rv(fresh, name, **kwargs)
+    return model.register_rv(fresh, name, **kwargs)

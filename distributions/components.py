@@ -113,7 +113,7 @@ class FromPyMC(Family):
         if self.is_discrete:
             x = pt.floor(pt.switch(self._is_wanted & ~pt.isinf(x), x, 0)).astype(self._dist.dtype)
         plain = function(self._dist, x)
-        if getattr(op, "inline_logprob", False) or op.signature is None:
+        if getattr(op, "inline_logprob", False) or getattr(op, "signature", None) is None:
             return plain.astype("float64")
         # A tail that is exactly 1 has no slope either, but PyMC's formula for it may have a NaN one.
         matters = self._is_wanted & (plain > -np.inf) & (plain < (np.inf if function is pm.logp else 0))

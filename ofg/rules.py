@@ -166,12 +166,16 @@ class _Call:
         signature = inspect.signature(self.function)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         static = {name: value for name, value in self.static.items() if takes_all or name in signature.parameters}
+        expected = "(inputs, outputs, cotangents)" if self.mode is Mode.REVERSE else "(inputs, tangents)"
         try:
             signature.bind(*groups, **static)
         except TypeError as error:
-            expected = "(inputs, outputs, cotangents)" if self.mode is Mode.REVERSE else "(inputs, tangents)"
             self._refuse(f"must take {expected}, but takes {signature}: {error}")
-        return self.function(*groups, **static)
+        try:
+            return self.function(*groups, **static)
+        except (TypeError, AttributeError) as error:
+            error.add_note(f"{self.title} raised this. Each of {expected} is a list of variables, even if of one.")
+            raise
 
     def _run_op(self, op: Any, groups: list[list[Variable]]) -> Any:
         arguments = [variable for group in groups for variable in group]

@@ -1,10 +1,10 @@
 """The `@op` decorator: trace a Python function into an op, once for each signature of its inputs."""
 
 import inspect
+import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
-from operator import itemgetter
 from typing import Any, overload
 from uuid import uuid4
 
@@ -22,15 +22,14 @@ from ofg.graphs import captured_variables, dtype_of, placeholder
 from ofg.op_from_graph import OpFromGraph
 from ofg.pickling import HoldsFunctions
 from ofg.rules import Mode, Rule
-
-_MAX_TRACES = 128
+from ofg.traces import Pack, Traces, unpack_result
 
 
 @dataclass(frozen=True)
 class _Trace:
     op: OpFromGraph
     captured: list[Variable]
-    pack: Callable[[list[Variable]], Any]
+    pack: Pack
 
 
 class TracedOp(HoldsFunctions):
@@ -43,9 +42,14 @@ class TracedOp(HoldsFunctions):
         self._function, self._inline = function, inline
         self._name = getattr(function, "__name__", type(function).__name__)
         self._signature = inspect.signature(function)
+        if next(iter(self._signature.parameters), None) == "self":
+            raise TypeError(
+                f"@ofg.op cannot decorate the method {self._name}, as `self` is not a tensor. "
+                f"Wrap the bound method instead, as in ofg.op(self.{self._name})."
+            )
         self._token = uuid4()
         self._rules: dict[Mode, Callable[..., Any]] = {}
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces = Traces[_Trace]()
 
     def pullback[F: Callable[..., Any]](self, rule: F) -> F:
         """Set the reverse rule, `rule(inputs, outputs, cotangents)`, which returns a term per input."""
@@ -63,7 +67,7 @@ class TracedOp(HoldsFunctions):
         if not callable(rule):
             raise TypeError(f"The {mode} of {self._name} must be callable, not {type(rule).__name__}.")
         self._rules[mode] = rule
-        self._traces.clear()
+        self._traces = Traces()
         return rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,41 +80,54 @@ class TracedOp(HoldsFunctions):
         arguments, literals = self._as_variables(bound.args)
         key = (
             tuple(argument.type for argument in arguments),
-            tuple(literals.items()),
+            tuple((position, type(value), value) for position, value in literals.items()),
             tuple((name, self._static_key(name, value)) for name, value in static.items()),
             pytensor.config.floatX,
         )
-        trace = self._traces.pop(key, None) or self._trace(arguments, literals, static)
-        # A function that makes its own generator must draw anew in each call, as it would inline.
-        if not any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured)):
-            self._traces[key] = trace
-            if len(self._traces) > _MAX_TRACES:
-                self._traces.pop(next(iter(self._traces)), None)
+        if (trace := self._traces.get(key)) is None:
+            trace = self._trace(arguments, literals, static)
+            # A function that makes its own generator must draw anew in each call, as it would inline.
+            if not any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured)):
+                trace = self._traces.add(key, trace)
         return trace.pack(trace.op.make_node(*arguments, *trace.captured).outputs)
 
     def _as_variables(self, args: Sequence[Any]) -> tuple[list[Variable], dict[int, Any]]:
         """The arguments as variables, and those that the function is given as they are.
 
         A Python number must not widen float32 arithmetic. A float just takes the others' dtype. An
-        int may be an index or a size, so it stays an int: a literal one wherever int64 would widen.
+        int may be an index or a size, so it stays an int: a literal one wherever int64 would widen, and
+        where the parameter's default shows it to be a setting, as in `axis=0`.
         """
         variables = {i: self._as_variable(i, arg) for i, arg in enumerate(args) if type(arg) is not float}
         floats = [dtype for dtype in map(dtype_of, variables.values()) if dtype in float_dtypes]
         dtype = np.result_type(*floats).name if floats else pytensor.config.floatX
-        literals = {i: arg for i, arg in enumerate(args) if arg is None or (type(arg) is int and dtype != "float64")}
+        literals = {
+            i: arg
+            for i, arg in enumerate(args)
+            if isinstance(arg, bool | str | None) or (type(arg) is int and (dtype != "float64" or self._is_setting(i)))
+        }
         variables |= {i: pt.constant(arg, dtype=dtype) for i, arg in enumerate(args) if type(arg) is float}
         return [variables[i] for i in range(len(args))], literals
+
+    def _is_setting(self, position: int) -> bool:
+        positional = [p for p in self._signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        return position < len(positional) and isinstance(positional[position].default, int | None)
 
     def _as_variable(self, position: int, argument: Any) -> Variable:
         if isinstance(argument, Variable):
             return argument
-        if argument is None:
+        if isinstance(argument, str | None):
             return pt.NoneConst
+        if hasattr(argument, "requires_grad"):
+            raise TypeError(
+                f"Argument {position} of {self._name}() is a Torch tensor, and an op takes PyTensor variables. "
+                f"Convert the op first, with ofg.backends.torch.to_torch({self._name})."
+            )
         try:
-            return pt.as_tensor_variable(argument)
+            return pt.as_tensor_variable(np.bool_(argument) if isinstance(argument, bool) else argument)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise TypeError(
-                f"Argument {position} of {self._name}() cannot be made a tensor: {argument!r}. "
+                f"Argument {position} of {self._name}() cannot be made a tensor: {reprlib.repr(argument)}. "
                 "If it is a setting, make it keyword-only."
             ) from error
 
@@ -131,9 +148,15 @@ class TracedOp(HoldsFunctions):
             if parameter.kind is parameter.VAR_POSITIONAL:
                 break
             variable.name = parameter.name
-        result = self._function(*(literals.get(i, variable) for i, variable in enumerate(inputs)), **static)
-        several = isinstance(result, list | tuple)
-        outputs = list(result) if several else [result]
+        try:
+            result = self._function(*(literals.get(i, variable) for i, variable in enumerate(inputs)), **static)
+        except TypeError as error:
+            error.add_note(
+                f"@ofg.op called {self._name}() with symbolic variables for its positional arguments. Make a "
+                "setting, such as an axis or a count, keyword-only, and choose by value with ofg.piecewise."
+            )
+            raise
+        outputs, pack = unpack_result(result)
         if not outputs or not all(isinstance(output, Variable) for output in outputs):
             raise TypeError(f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}.")
         captured = captured_variables(inputs, outputs)
@@ -141,12 +164,7 @@ class TracedOp(HoldsFunctions):
         rules = {mode: Rule(mode, rule, static) for mode, rule in self._rules.items()}
         op = op.redefined(Definition(op.body, rules, n_captured=len(captured)))
         op.traced_from = self._token
-        # A named tuple is rebuilt by `_make`.
-        pack = getattr(result, "_make", type(result)) if several else itemgetter(0)
         return _Trace(op, captured, pack)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_traces": {}}
 
     def __repr__(self) -> str:
         return f"<ofg.op {self._name}{self._signature}>"

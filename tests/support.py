@@ -17,6 +17,7 @@ import ofg
 ROOT = Path(__file__).parents[1]
 PLAIN, REWRITTEN = Mode("py", None), Mode("py", "fast_run")
 X, Y, T = np.array([0.4, 0.8, 1.5]), np.array([0.6, 1.1, 2.5]), np.array([1.0, -3.0, 0.25])
+AWKWARD_NAME = "\"'\n\r\0 raise SystemExit # {0} %s \\ é漢²"
 
 
 def compile_graph(inputs, outputs, mode=REWRITTEN):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
-from operator import itemgetter
 from typing import Any
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -17,8 +16,8 @@ from torch import Tensor
 from ofg.backends.torch.autograd import apply
 from ofg.backends.torch.programs import Program
 from ofg.pickling import HoldsFunctions
+from ofg.traces import Pack, Traces, unpack_result
 
-_MAX_TRACES = 128
 _DTYPES = {
     getattr(torch, name): name
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
@@ -34,7 +33,7 @@ class TorchFunction(HoldsFunctions):
             raise TypeError(f"to_torch takes an op or a function, not {type(function).__name__}.")
         self._function, self._token = function, uuid4().hex
         self._name = getattr(function, "__name__", None) or str(function)
-        self._traces: dict[Hashable, tuple[Program, Callable[..., Any]]] = {}
+        self._traces = Traces[tuple[Program, Pack]]()
         _functions[self._token] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +48,9 @@ class TorchFunction(HoldsFunctions):
 
     @torch.compiler.disable
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        args = [arg if isinstance(arg, Tensor) else self._static(arg) for arg in args]
+        # PyTensor has no bfloat16, which a layer gives under autocast.
+        dtypes = {x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}
+        args = [_recast(x, torch.bfloat16, torch.float32) if isinstance(x, Tensor) else self._static(x) for x in args]
         kwargs = {name: self._static(value) for name, value in kwargs.items()}
         # 1, 1.0 and True compare equal, yet each may trace differently.
         key = (
@@ -57,11 +58,11 @@ class TorchFunction(HoldsFunctions):
             tuple((name, value, repr(value)) for name, value in kwargs.items()),
             pytensor.config.floatX,
         )
-        trace = self._traces.pop(key, None)  # to put it back as the newest
-        program, pack = self._traces[key] = trace or self._trace(args, kwargs)
-        if len(self._traces) > _MAX_TRACES:
-            self._traces.pop(next(iter(self._traces)), None)
-        return pack(apply(program, self._on_one_device([arg for arg in args if isinstance(arg, Tensor)])))
+        program, pack = self._traces.get(key) or self._traces.add(key, self._trace(args, kwargs))
+        results = apply(program, self._on_one_device([arg for arg in args if isinstance(arg, Tensor)]))
+        if dtypes == {torch.bfloat16}:
+            results = tuple(_recast(x, torch.float32, torch.bfloat16) for x in results)
+        return pack(results)
 
     def _static(self, value: Any) -> Hashable:
         if isinstance(value, torch.SymInt | torch.SymFloat):
@@ -86,25 +87,29 @@ class TorchFunction(HoldsFunctions):
     def _variable(self, tensor: Tensor) -> Variable:
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
             raise TypeError(
-                f"{self._name} takes dense tensors of {', '.join(_DTYPES.values())}, "
+                f"{self._name} takes dense tensors of bfloat16, {', '.join(_DTYPES.values())}, "
                 f"not a {tensor.layout} one of {tensor.dtype}."
             )
         # As in Torch, an axis of length 1 broadcasts.
         return TensorType(_DTYPES[tensor.dtype], [1 if length == 1 else None for length in tensor.shape])()
 
-    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Callable[..., Any]]:
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Pack]:
         inputs = {position: self._variable(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
-        result = self._function(*(inputs.get(position, arg) for position, arg in enumerate(args)), **kwargs)
-        several = isinstance(result, list | tuple)
-        outputs = list(result) if several else [result]
+        try:
+            result = self._function(*(inputs.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+        except (TypeError, AttributeError) as error:
+            error.add_note(
+                f"to_torch called {self._name} with PyTensor variables. Write it with pytensor.tensor, "
+                "and pass each Torch tensor that it uses, parameters included, as an argument."
+            )
+            raise
+        outputs, pack = unpack_result(result)
         types: list[Any] = [getattr(output, "type", None) for output in outputs]
         if not outputs or not all(isinstance(t, DenseTensorType) and t.dtype in _DTYPES.values() for t in types):
             raise TypeError(f"{self._name} must return a real PyTensor tensor or a tuple of them, got {result!r}.")
         for root in graph_inputs(outputs):
             if not isinstance(root, Constant) and root not in inputs.values():
                 raise ValueError(f"{self._name} depends on {root}, which is not among its arguments. Make it one.")
-        # A named tuple is rebuilt by `_make`.
-        pack = getattr(result, "_make", type(result)) if several else itemgetter(0)
         return Program(list(inputs.values()), outputs), pack
 
     def __getstate__(self) -> tuple[Callable[..., Any]]:
@@ -115,6 +120,10 @@ class TorchFunction(HoldsFunctions):
 
     def __repr__(self) -> str:
         return f"<to_torch {self._name}>"
+
+
+def _recast(x: Tensor, old: torch.dtype, new: torch.dtype) -> Tensor:
+    return x.to(new) if x.dtype == old else x
 
 
 # Dynamo can trace neither PyTensor nor a custom `jvp`. It records this call whole, and the next stage of the

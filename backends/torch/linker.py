@@ -21,7 +21,7 @@ REWRITES = RewriteDatabaseQuery(include=["fast_run", "lazy_ifelse", "scan_save_m
 
 def require_torch() -> ModuleType:
     if find_spec("torch") is None:
-        raise ModuleNotFoundError("The Torch backend needs Torch: pip install 'pytensor-ofg[torch]'", name="torch")
+        raise ModuleNotFoundError("The Torch backend needs Torch: pip install 'torch>=2.11'", name="torch")
     return import_module("torch")
 
 

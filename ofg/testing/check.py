@@ -92,6 +92,11 @@ def _names(given: str | Iterable[str], known: tuple[str, ...], noun: str) -> lis
 
 def _positions(wrt: int | Iterable[int] | None, point: list[np.ndarray]) -> list[int]:
     floats = [i for i, array in enumerate(point) if array.dtype.kind == "f"]
+    if not floats:
+        raise ValueError(
+            "check_op needs floating-point inputs to differentiate in, as in check_op(f, [1.0, 2.0]); "
+            f"got {[array.dtype.name for array in point]}."
+        )
     positions = floats if wrt is None else sorted(set(wrt) if isinstance(wrt, Iterable) else {wrt})
     if not positions or not set(positions) <= set(floats):
         raise ValueError(f"wrt must name one or more of the floating-point inputs, which are at {floats}; got {wrt!r}.")

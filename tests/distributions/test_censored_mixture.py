@@ -46,11 +46,11 @@ HARD = {
 
 
 def logp_and_gradient(add_likelihood, point, mode=REWRITTEN):
-    with pm.Model() as model:
-        add_likelihood(pm.Flat("t", shape=len(point)))
+    with pm.Model(name=support.AWKWARD_NAME) as model:
+        add_likelihood(t := pm.Flat("t", shape=len(point)))
     function = model.compile_fn([model.logp(), model.dlogp()], inputs=model.value_vars, mode=mode)
     assert mode != "NUMBA" or loops_of(function.f)
-    return np.hstack(function({"t": np.array(point, float)}))
+    return np.hstack(function({t.name: np.array(point, float)}))
 
 
 def ours(w, components, **data):
@@ -156,6 +156,22 @@ def test_an_interval_that_reaches_an_end_of_the_support_is_a_tail():
     intervals = partial(add, censoring=["interval"] * 2, observed=[0, 2.0], interval_end=[1.5, np.inf])
     tails = partial(add, censoring=["left", "right"], observed=[1.5, 2.0])
     assert_allclose(logp_and_gradient(intervals, [1.3, 2, 0.1]), logp_and_gradient(tails, [1.3, 2, 0.1]))
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [
+        lambda t: pm.Censored.dist(pm.Normal.dist(t), upper=50),
+        lambda t: pm.Mixture.dist([0.5, 0.5], pm.Normal.dist([t, t])),
+    ],
+    ids=["censored", "mixture"],
+)
+def test_a_component_may_be_built_from_another_distribution(nested):
+    def add(t):
+        ours([0.5, 0.5], [nested(t[0]), pm.Normal.dist(t[0])], censoring=["none", "right"], observed=[1.0, 0.0])
+
+    expected = [stats.norm.logpdf(1) + np.log(0.5), 1 + 2 * stats.norm.pdf(0)]
+    assert_allclose(logp_and_gradient(add, [0.0]), expected)
 
 
 def probabilities(dist, status, y, end):
@@ -290,7 +306,10 @@ BAD_DATA = [
     ({"censoring": [0, 2, 0], "interval_end": [9, np.nan, 9]}, "Row 1 is an interval, but its interval_end is missing"),
     ({"interval_end": [4, 4, 4]}, "interval_end needs censoring"),
     ({"observed": [1, np.nan, 3]}, "Row 1 of observed is missing"),
-    ({"w": [0.2, 0.3, 0.5]}, "a weight for each component"),
+    ({"w": [0.2, 0.3, 0.5]}, r"a weight for each component \(2 on comp_dists' last axis\)"),
+    ({"w": [0.5, 0.6]}, "must sum to 1"),
+    ({"w": np.full((4, 2), 0.5)}, r"rows of w have shape \(4,\), and those of observed have shape \(3,\)"),
+    ({"comp_dists": [pm.Normal.dist(), pm.Normal.dist([0, 1])]}, r"rows of component 1 have shape \(2,\)"),
     ({"comp_dists": [pm.Normal.dist(), pm.Poisson.dist(1)]}, "all discrete or all continuous"),
     ({"comp_dists": [pm.Normal.dist(), 1.0]}, "must be a distribution"),
 ]

@@ -97,9 +97,9 @@ def test_pointwise_likelihood_and_membership(trace):
 def test_predictive_draws_are_clipped_and_uncensored_ones_are_not(trace):
     with wear_out() as model:
         prior = pm.sample_prior_predictive(20, random_seed=0).prior_predictive["y"]
-        uncensored("lifetime", model["y"], dims="unit")
+        uncensored("lifetime", model["y"])
         draws = pm.sample_posterior_predictive(trace, var_names=["y", "lifetime"], **QUIET).posterior_predictive
-    assert prior.dims[-1] == "unit"
+    assert prior.dims[-1] == draws["lifetime"].dims[-1] == "unit"
     assert prior.max() == draws["y"].max() == LIMIT
     censored = np.mean(TIMES == LIMIT)
     assert_allclose([(draws["y"] == LIMIT).mean(), (draws["lifetime"] > LIMIT).mean()], censored, atol=0.03)

@@ -17,7 +17,7 @@ from pytensor.tensor.blockwise import Blockwise
 import ofg
 from ofg import OpFromGraph
 from tests.ofg.routes import each_inline
-from tests.support import PLAIN, T, X, Y, compile_graph, evaluate, ops_of
+from tests.support import AWKWARD_NAME, PLAIN, T, X, Y, compile_graph, evaluate, ops_of
 
 x, y = pt.dvectors("xy")
 
@@ -182,11 +182,29 @@ def test_python_numbers_do_not_widen_the_result(dtype):
     assert_allclose(evaluate(out, {v: X.astype(dtype)}), (0.1 * X[:2]) ** 2, rtol=4 * np.finfo(dtype).eps)
 
 
+def test_settings_need_not_be_keyword_only():
+    def norm(v, p=2, axis=None, how="sum", root=True):
+        total = getattr(v * v if p == 2 else abs(v), how)(axis)
+        return pt.sqrt(total) if root else total
+
+    op, calls = ofg.op(norm), [(), (1,), (2, 0), (2, 0, "mean"), (2, 0, "mean", False)]
+    assert_allclose(*(evaluate([f(x, *settings) for settings in calls], {x: T}, PLAIN) for f in (op, norm)))
+
+
+def with_rule(op, rule):
+    op.pullback(rule)
+    return op
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda f: f(x, y), r"scaled\(\): too many positional"),
-        (lambda f: f("text"), "Argument 0 of scaled.*keyword-only"),
+        (lambda f: f({"text"}), "Argument 0 of scaled.*keyword-only"),
+        (lambda f: ofg.op(lambda v, axis: v.sum(axis))(x, 0), "such as an axis or a count, keyword-only"),
+        (lambda f: ofg.op(lambda self, v: v), "Wrap the bound method"),
+        (lambda f: ofg.op(f, inline="never")(x), "inline must be True, False or None"),
+        (lambda f: grad(with_rule(f, lambda i, o, g: g * i)(x).sum(), x), "pullback of scaled .* is a list"),
         (lambda f: f(x, by=X), "'by' of scaled.* is static"),
         (lambda f: f(x, by=y), "'by' of scaled.* is static"),
         (lambda f: f(x, by=None), "must return a PyTensor variable"),
@@ -242,12 +260,26 @@ def test_a_dropped_op_is_freed():
     assert reference() is None
 
 
+def test_building_and_differentiating_ops_leaves_nothing_behind():
+    def live_objects_after(scales):
+        for scale in scales:
+            op = with_rule(ofg.op(lambda v, *, by: pt.sin(v * by)), lambda i, o, g, by: g[0] * by)
+            out = OpFromGraph([x], [op(x, by=scale)])(x)
+            grad(out.sum(), x), ofg.jvp(out, x, T)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = live_objects_after(np.linspace(1, 2, 20))
+    assert live_objects_after(np.linspace(3, 4, 100)) - before < 100
+
+
 @each_inline
-def test_names_never_reach_generated_code(inline):
-    name = "\"'\n\r\0 raise SystemExit # marker"
+@pytest.mark.parametrize("mode", ["NUMBA", "JAX", "OFG_TORCH"])
+def test_names_never_reach_generated_code(mode, inline):
+    name = AWKWARD_NAME
     v = pt.dvector(name)
     hidden = pt.exp(v)
     hidden.name = name
     out = OpFromGraph([v], [hidden * pt.constant(2.0, name=name)], name=name, inline=inline)(x)
-    compiled = compile_graph([x], [out, grad(out.sum(), x)], "NUMBA")
+    compiled = compile_graph([x], [out, grad(out.sum(), x)], mode)
     assert_allclose(compiled(X), [2 * np.exp(X)] * 2)

@@ -18,7 +18,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.utils import until
 
 import ofg
-from ofg.backends.torch import mode
+from ofg.backends.torch import mode, to_torch
 from ofg.backends.torch.lowering import lower
 from tests.backends.torch.graphs import GRAPHS, arrays, build, scan
 from tests.backends.torch.support import EAGER, TRACED, Counter, assert_matches_python, assert_same, unrewritten
@@ -257,16 +257,17 @@ def test_functions_unpickle_in_a_fresh_process(tmp_path):
     stock = Mode(PytorchLinker())  # the shared one keeps the closures of graphs that stock has lowered
     with ofg.enable():
         functions = [compile_graph([n], pt.exp(n), how) for how in (stock, "OFG_TORCH", TRACED)]
-    (tmp_path / "functions").write_bytes(pickle.dumps(functions))
+    (tmp_path / "functions").write_bytes(pickle.dumps([*functions, to_torch(ofg.op(lambda v: pt.exp(v)))]))
     code = f"""
         import pickle, torch
         torch.compiler.set_stance("force_eager")
-        print([float(function(1)) for function in pickle.load(open({str(tmp_path / "functions")!r}, "rb"))])
+        *functions, converted = pickle.load(open({str(tmp_path / "functions")!r}, "rb"))
+        print([*(float(function(1)) for function in functions), converted(torch.tensor(1)).item()])
     """
-    assert_allclose(eval(run_python(code)), [np.e] * 3, rtol=1e-15)
+    assert_allclose(eval(run_python(code)), [np.e] * 4, rtol=1e-15)
 
 
-def test_without_torch_the_error_names_the_extra():
+def test_without_torch_the_error_says_how_to_install_it():
     code = """
         import sys
         sys.modules["torch"] = None
@@ -279,4 +280,4 @@ def test_without_torch_the_error_names_the_extra():
             except ImportError as error:
                 print(error)
     """
-    assert run_python(code).count("pip install 'pytensor-ofg[torch]'") == 3
+    assert run_python(code).count("pip install 'torch>=2.11'") == 3

@@ -248,13 +248,26 @@ def test_inference_mode_and_autocast_change_no_result():
     assert function(x).requires_grad
 
 
+def test_a_layer_under_autocast_feeds_it_bfloat16():
+    layer, x = torch.nn.Linear(3, 3), leaf(X, dtype=torch.float32)
+    with torch.autocast("cpu"):
+        hidden = layer(x)
+        mixed, narrow = ours(hidden, x), ours(hidden, hidden)
+    wide = hidden.float()
+    expected = formula_in_torch(wide, x)
+    assert_close((mixed, narrow), (expected, formula_in_torch(wide, wide).bfloat16()))
+    assert_close(*(torch.autograd.grad(y.sum(), hidden, retain_graph=True) for y in (mixed, expected)))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda x: to_torch(3), TypeError, "op or a function"),
         (lambda x: ours(x, np.ones(3)), TypeError, "ndarray"),
         (lambda x: ours(1.0, 2.0), TypeError, "at least one Torch tensor"),
-        (lambda x: ours(x, x.bfloat16()), TypeError, "bfloat16"),
+        (lambda x: ours(x, x.cfloat()), TypeError, "complex64"),
+        (lambda x: formula(x, x), TypeError, r"Convert the op first, with .*to_torch\(formula\)"),
+        (lambda x: to_torch(lambda v: v * x)(x), TypeError, "pass each Torch tensor that it uses"),
         (lambda x: ours(x, x[:2]), ValueError, "Lengths . and . do not match"),
         (lambda x: to_torch(ofg.softmax)(x, axis=x), TypeError, "static argument"),
         (lambda x: to_torch(lambda v: 3.0)(x), TypeError, "must return"),

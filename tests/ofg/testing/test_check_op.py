@@ -129,7 +129,7 @@ def test_the_fixture_runs_a_test_on_each_backend(tmp_path):
         ((pt.exp, X * 1j), {}, TypeError, "complex128"),
         ((lambda x: 1.0, X), {}, TypeError, "must return a PyTensor variable"),
         ((pt.argmax, X), {}, ValueError, "no floating-point output"),
-        ((pt.exp, [1, 2]), {}, ValueError, "floating-point inputs"),
+        ((pt.exp, [1, 2]), {}, ValueError, r"needs floating-point inputs.*got \['int64'\]"),
         ((pt.exp, X), {"wrt": 1}, ValueError, r"which are at \[0\]"),
         ((pt.exp, X), {"order": 9}, ValueError, "from 1 to 4"),
         ((pt.exp, X), {"checks": ["speed"]}, ValueError, "no check 'speed'"),
