@@ -11,7 +11,8 @@ import pytensor.tensor as pt
 from pymc.distributions.continuous import WeibullBetaRV
 from pymc.distributions.distribution import DiracDeltaRV, SymbolicRandomVariable
 from pytensor.gradient import disconnected_grad
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random import basic as stock
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.type import discrete_dtypes, float_dtypes
@@ -116,10 +117,13 @@ class FromPyMC(Family):
         if getattr(op, "inline_logprob", False) or getattr(op, "signature", None) is None:
             return plain.astype("float64")
         # A tail that is exactly 1 has no slope either, but PyMC's formula for it may have a NaN one.
+        plain = disconnected_grad(plain)  # or a comparison's zero cotangent would meet those NaNs
         matters = self._is_wanted & (plain > -np.inf) & (plain < (np.inf if function is pm.logp else 0))
 
         def gated(variable: Any, n_core: int = 0) -> Any:
-            if variable.dtype not in float_dtypes or is_distribution(variable):
+            # PyMC reads constants: an infinite bound that it could not see would give a NaN slope.
+            is_constant = all(isinstance(root, Constant) for root in graph_inputs([variable]))
+            if is_constant or variable.dtype not in float_dtypes or is_distribution(variable):
                 return variable
             return pt.switch(pt.shape_padright(matters, n_core), variable, disconnected_grad(variable))
 

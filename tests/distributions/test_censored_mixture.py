@@ -46,7 +46,8 @@ HARD = {
 
 
 def logp_and_gradient(add_likelihood, point, mode=REWRITTEN):
-    with pm.Model(name=support.AWKWARD_NAME) as model:
+    # Stock puts the names of a function's inputs into comments, which cannot hold a NUL.
+    with pm.Model(name=support.AWKWARD_NAME.replace("\0", "")) as model:
         add_likelihood(t := pm.Flat("t", shape=len(point)))
     function = model.compile_fn([model.logp(), model.dlogp()], inputs=model.value_vars, mode=mode)
     assert mode != "NUMBA" or loops_of(function.f)
@@ -172,6 +173,24 @@ def test_a_component_may_be_built_from_another_distribution(nested):
 
     expected = [stats.norm.logpdf(1) + np.log(0.5), 1 + 2 * stats.norm.pdf(0)]
     assert_allclose(logp_and_gradient(add, [0.0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("other", "oracle"),
+    [
+        (lambda t: pm.TruncatedNormal.dist(t, 1, lower=0), lambda t: stats.truncnorm(-t, np.inf, t)),
+        (lambda t: pm.Pareto.dist(t, 0.1), lambda t: stats.pareto(t, scale=0.1)),
+    ],
+    ids=["an infinite bound", "NaN outside the support"],
+)
+def test_masking_another_family_leaves_its_slope_finite(other, oracle):
+    y = np.array([1.0, -1.0])
+
+    def add(t):
+        ours([0.5, 0.5], [other(t[0]), pm.Normal.dist()], observed=y)
+
+    below, above = (np.log(oracle(0.7 + step).pdf(y) + stats.norm.pdf(y)).sum() for step in (-1e-5, 1e-5))
+    assert_allclose(logp_and_gradient(add, [0.7])[1], (above - below) / 2e-5)
 
 
 def probabilities(dist, status, y, end):
