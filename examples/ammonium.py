@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pymc as pm
+from matplotlib.dates import DateFormatter, YearLocator
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from ofg.distributions import CensoredMixture, membership, uncensored
 
@@ -29,15 +31,21 @@ def main(picture="ammonium.png", draws=1000):
     figure = Figure(figsize=(10, 4), layout="tight")
     fit, by_date = figure.subplots(1, 2)
     fit.plot(grid, observed, "k.", grid, fitted)
-    fit.set(xscale="log", xlabel="ammonium, mg/l", ylabel="share of readings below")
+    fit.set(
+        xscale="log", xlabel="ammonium, mg/l", ylabel="share of readings below", title="Fit above the highest limit"
+    )
     fit.legend(["observed", "fitted"])
     is_high = trace.posterior["source"].mean(("chain", "draw")).values[:, 1]
     for rows, marker in ((is_below, "v"), (~is_below, "o")):
         points = by_date.scatter(readings["date"][rows], level[rows], c=is_high[rows], marker=marker, vmin=0, vmax=1)
-    by_date.set(yscale="log", ylabel="mg/l (triangles: below this limit)")
-    by_date.tick_params("x", rotation=45)
+    by_date.set(yscale="log", ylabel="ammonium, mg/l", title="Readings (triangles: below that limit)")
+    by_date.xaxis.set_major_locator(YearLocator())
+    by_date.xaxis.set_major_formatter(DateFormatter("%Y"))
+    for axis in (fit.xaxis, by_date.yaxis):
+        axis.set(major_locator=LogLocator(subs=[1, 2, 5]), major_formatter="{x:g}", minor_formatter="")
     figure.colorbar(points, label="probability of the higher source")
     figure.savefig(picture)
+    print(f"The plot is in {picture}")
     return observed, fitted
 
 

@@ -27,10 +27,14 @@ def main(picture="cure_model.png", draws=1000):
 
     axes = Figure(layout="tight").subplots()
     axes.fill_between(times, low, high, alpha=0.3, label="90% of the posterior")
+    axes.plot(times, fitted, label="posterior median")
     axes.plot(times, observed, "k.", label="observed")
-    axes.set(xscale="log", xlabel="hours on test", ylabel="fraction failed")
+    axes.set(xscale="log", xlabel="hours on test", ylabel="circuits failed", title="Only a small fraction ever fails")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_formatter("{x:.1%}")
     axes.legend()
     axes.figure.savefig(picture)
+    print(f"The plot is in {picture}")
     return observed, fitted
 
 
