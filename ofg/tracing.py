@@ -78,7 +78,7 @@ class TracedOp(HoldsFunctions):
         bound.apply_defaults()
         static = bound.kwargs
         arguments, literals = self._as_variables(bound.args)
-        key = (
+        key: Any = (
             tuple(argument.type for argument in arguments),
             tuple((position, type(value), value) for position, value in literals.items()),
             tuple((name, self._static_key(name, value)) for name, value in static.items()),

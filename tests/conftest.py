@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -18,6 +19,25 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Graphs are full of cycles, and the collector would keep walking all of Torch, JAX and PyMC to find them."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def source_lines_only_where_they_are_tested(request):
+    """Recording where each variable was made is much of the cost of building a graph."""
+    import pytensor
+
+    wanted = {"backends", "distributions", "gradients"}.isdisjoint(
+        request.path.relative_to(request.config.rootpath).parts
+    )
+    with pytensor.config.change_flags(traceback__limit=pytensor.config.traceback__limit if wanted else 0):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -37,5 +37,5 @@ def test_a_killed_writer_and_a_lost_kernel_leave_the_cache_usable(tmp_path, monk
     for hits in (0, 1):
         assert_allclose(list(map(float, run_python(CALL, cwd=tmp_path).split())), [4 * np.e, hits])
         (kernel,), entries = tmp_path.glob("numba/*.o"), tmp_path.glob("numba/*.nbi")
-        assert kernel.stat().st_mode == next(entries).st_mode  # so that whoever can read one can read both
+        assert kernel.stat().st_mode == next(entries).stat().st_mode  # whoever can read one can read both
         kernel.unlink()

@@ -3,6 +3,7 @@
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -95,7 +96,7 @@ def test_pointwise_likelihood_and_membership(trace):
 
 
 def test_predictive_draws_are_clipped_and_uncensored_ones_are_not(trace):
-    with wear_out() as model:
+    with wear_out() as model, pytensor.config.change_flags(mode="FAST_COMPILE"):  # an example draws on Numba
         prior = pm.sample_prior_predictive(20, random_seed=0).prior_predictive["y"]
         uncensored("lifetime", model["y"])
         draws = pm.sample_posterior_predictive(trace, var_names=["y", "lifetime"], **QUIET).posterior_predictive

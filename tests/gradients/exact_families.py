@@ -163,7 +163,7 @@ def worst_error(name, n_points, statuses=tuple(Status), order=1, seed=0):
         points.append((x, x + width, *parameters))
     n = len(points[0]) - 2
     directions = [(), *((i,) for i in range(n)), *[(i, j) for i in range(n) for j in range(i, n)] * (order - 1)]
-    results = np.array(compiled(name, statuses, n, order)(*np.array(points).T)).reshape(
+    results = np.array(compiled(name, statuses, n, order)(*np.array(points).T.copy())).reshape(
         len(statuses), len(directions), -1
     )
 

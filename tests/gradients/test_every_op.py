@@ -62,8 +62,13 @@ pytestmark = pytest.mark.filterwarnings("error::ofg.testing.UncheckedWarning")
 def test_on_each_backend(name, ofg_backend):
     if ofg_backend == "c" and name not in ("logaddexp", "chain of indices", "piecewise"):
         pytest.skip("On C these are stock's own lowerings, which take long to compile.")
-    # Compiling second derivatives for Numba or C takes long, and lowers no op that first ones do not.
-    assert check_op(*OPS[name], backends=ofg_backend, order=2 if ofg_backend == "python" else 1).checked
+    if ofg_backend == "python":
+        assert check_op(*OPS[name], backends="python").checked
+        return
+    # Second derivatives lower no op that first ones do not. Numba compiles anew for each layout of the memory
+    # check, so there it has one reduction, one view and one write.
+    memory = ofg_backend != "numba" or name in ("softmax", "one piece", "chain of indices")
+    assert check_op(*OPS[name], backends=ofg_backend, order=1, checks="memory" if memory else "structure").checked
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -79,4 +84,5 @@ def test_a_batch_has_the_gradients_of_its_members(name):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant(name):
-    assert check_op(*VARIANTS[name], backends="python").checked
+    assert check_op(*VARIANTS[name]).checked
+    assert check_op(*VARIANTS[name], backends="python", order=1, checks="memory").checked

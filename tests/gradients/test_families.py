@@ -23,7 +23,8 @@ def test_every_status_matches_mpmath_in_value_and_gradient(name):
     _, *parameters = FAMILIES[name][2](np.random.default_rng(0))
     x = np.array([-np.inf if name in ("normal", "logistic", "student_t") else -1.0, np.inf])
     function = compiled(name, tuple(Status), len(parameters), 1)
-    results = np.reshape(function(x, [np.inf, np.inf], *np.tile(parameters, (2, 1)).T), (len(Status), -1, 2))
+    columns = [np.full(2, value) for value in (np.inf, *parameters)]  # contiguous, or Numba would compile again
+    results = np.reshape(function(x, *columns), (len(Status), -1, 2))
     assert_array_equal(results[:, 0], [[-np.inf, -np.inf], [-np.inf, 0], [0, -np.inf], [0, -np.inf]])
     assert np.isfinite(results[:, 1:]).all()
     assert not (results[:, 1:] * (results[:, :1] == 0)).any()

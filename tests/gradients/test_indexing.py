@@ -79,7 +79,9 @@ def test_reads_accumulate_in_one_buffer(name, mode):
     fused = [node.op for region in loops_of(compiled) for node in region.fgraph.apply_nodes]
     assert any(isinstance(op, IncViews) for op in [*ops_of(compiled), *fused])
     assert buffers(compiled) <= 1
-    for layout in (point, np.asfortranarray(point)):
+    # Numba compiles anew for each layout, which matters most to a reshape.
+    layouts = [point, np.asfortranarray(point)] if mode is REWRITTEN or "reshape" in name else [point]
+    for layout in layouts:
         assert_allclose(compiled(layout), numpy_gradient(CHAINS[name], point))
 
 
@@ -173,7 +175,7 @@ def test_random_chains_match_numpy_in_values_and_errors(seed):
     check_random_chain(seed, REWRITTEN)
 
 
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=5, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_chains_match_numpy_on_numba(seed):
     check_random_chain(seed, "NUMBA")

@@ -37,7 +37,7 @@ def test_an_op_follows_the_dtype_and_static_shape_of_its_argument(declared, dtyp
     for result in results:
         assert [variable.type for variable in result] == [variable.type for variable in inline]
         tolerance = 1e-13 if dtype == "float64" else 1e-5
-        assert_allclose(evaluate(result, values), evaluate(inline, values), atol=tolerance)
+        assert_allclose(evaluate(result, values), evaluate(inline, values, PLAIN), atol=tolerance)
 
 
 def test_known_lengths_keep_the_op_and_sharpen_the_output():

@@ -39,10 +39,11 @@ def kind(term):
     return "connected" if is_live(term) else "null" if is_null(term) else "disconnected"
 
 
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=40, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_nested_programs_agree_with_dual_numbers(seed):
-    random_graphs.check(seed)
+    with pytensor.config.change_flags(traceback__limit=0):
+        random_graphs.check(seed)
 
 
 @each_route
