@@ -3,6 +3,7 @@
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -95,11 +96,11 @@ def test_pointwise_likelihood_and_membership(trace):
 
 
 def test_predictive_draws_are_clipped_and_uncensored_ones_are_not(trace):
-    with wear_out() as model:
+    with wear_out() as model, pytensor.config.change_flags(mode="FAST_COMPILE"):  # an example draws on Numba
         prior = pm.sample_prior_predictive(20, random_seed=0).prior_predictive["y"]
-        uncensored("lifetime", model["y"], dims="unit")
+        uncensored("lifetime", model["y"])
         draws = pm.sample_posterior_predictive(trace, var_names=["y", "lifetime"], **QUIET).posterior_predictive
-    assert prior.dims[-1] == "unit"
+    assert prior.dims[-1] == draws["lifetime"].dims[-1] == "unit"
     assert prior.max() == draws["y"].max() == LIMIT
     censored = np.mean(TIMES == LIMIT)
     assert_allclose([(draws["y"] == LIMIT).mean(), (draws["lifetime"] > LIMIT).mean()], censored, atol=0.03)
