@@ -20,8 +20,7 @@ from ofg.backends.numba.columns import MAX_COLUMNS, MIN_ROWS, Columns, Unrolled,
 from ofg.backends.numba.fusible import REDUCTIONS, accumulator_of, index_entries, refusal
 from ofg.graphs import constant_key, is_zeros
 
-# A constant is stored column by column, so in a product it can be wider: no column needs packing.
-_MAX_CONSTANT_COLUMNS = 32
+_MAX_WIDTH_FOR_A_VECTOR = 8
 _MAX_PRODUCTS = 64  # in one row of a matrix product
 _FOLDS: dict[str, Any] = {"add": pt.add, "multiply": pt.mul, "max": pt.maximum, "min": pt.minimum}
 
@@ -264,13 +263,12 @@ def _scatter(node: Apply) -> Rule | None:
 def _width(matrix: Variable, axis: int, known: int | None) -> int | None:
     """The number of columns of a product's tall factor, if there are few enough."""
     width, length = matrix.type.shape[axis] or known, matrix.type.shape[1 - axis]
-    limit = _MAX_CONSTANT_COLUMNS if isinstance(matrix, Constant) else MAX_COLUMNS
-    return width if width and width <= limit and (length is None or length >= MIN_ROWS) else None
+    return width if width and width <= MAX_COLUMNS and (length is None or length >= MIN_ROWS) else None
 
 
-def _beats_blas(tall: Variable, n_uses: int) -> bool:
-    """BLAS is quick with one vector. Packing a matrix's strided columns pays only if each is used for several."""
-    return n_uses > 1 or isinstance(tall, Constant)
+def _beats_blas(tall: Variable, width: int, n_uses: int) -> bool:
+    """With one vector BLAS is quick. Only a narrow constant, which is stored by columns, does better."""
+    return n_uses > 1 or (isinstance(tall, Constant) and width <= _MAX_WIDTH_FOR_A_VECTOR)
 
 
 def _product(node: Apply, widths: Mapping[Variable, int]) -> Rule | None:
@@ -282,11 +280,11 @@ def _product(node: Apply, widths: Mapping[Variable, int]) -> Rule | None:
         width, count = _width(tall, axis, small.type.shape[1 - axis]), small.type.shape[axis]
         if width and count and count <= MAX_COLUMNS and width * count <= _MAX_PRODUCTS:
             build = partial(_combinations, axis, tall, small, width, dtype)
-            return Rule(build, 2 * width * count, mixes=True) if _beats_blas(tall, count) else None
+            return Rule(build, 2 * width * count, mixes=True) if _beats_blas(tall, width, count) else None
     n_rows, n_columns = _width(left, 0, widths.get(left)), _width(right, 1, widths.get(right))
     if not (n_rows and n_columns and n_rows * n_columns <= _MAX_PRODUCTS):
         return None
-    if not _beats_blas(left if n_rows > n_columns else right, min(n_rows, n_columns)):
+    if not _beats_blas(left if n_rows > n_columns else right, max(n_rows, n_columns), min(n_rows, n_columns)):
         return None
 
     def contract(graph: Unrolled) -> list[Variable]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.basic import Join
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from ofg.backends.numba.fusible import LOOKUPS, REDUCTIONS, index_entries, is_uniform
 from ofg.backends.numba.scalar_ops import COSTLY
@@ -48,14 +48,23 @@ def _fits_a_plain_loop(node: Apply, heavy: set[Apply], sources: Sources) -> bool
     That loop is the faster one: LLVM may reassociate it and multiply by reciprocals, which no region does.
     """
     fed = [variable for variable in sources[node] if variable.owner in heavy and not is_uniform(variable)]
-    if any(v not in node.inputs or type(v.owner.op) in (Join, *REDUCTIONS) for v in fed):
+    rank = max(map(_rank, sources[node]), default=0)
+    # A value that is sliced, or is used again along another axis, makes stock store it and start another loop.
+    if any(v not in map(_unshuffled, node.inputs) or isinstance(v.owner.op, Join) or _rank(v) < rank for v in fed):
         return False
-    rank = max(getattr(variable.type, "ndim", 0) for variable in sources[node] or node.inputs)
     if _is_elementwise(node):  # over columns of a matrix, stock's loop would be strided
-        return not _is_costly(node) and rank <= node.outputs[0].type.ndim
+        return not _is_costly(node) and rank <= _rank(node.outputs[0])
     if isinstance(node.op, LOOKUPS):
         return rank <= 1 and all(isinstance(entry, Constant) for entry in index_entries(node))
     return type(node.op) in REDUCTIONS or (isinstance(node.op, Join) and node.outputs[0].type.ndim == 1)
+
+
+def _unshuffled(variable: Variable) -> Variable:
+    return _unshuffled(variable.owner.inputs[0]) if isinstance(variable.owner_op, DimShuffle) else variable
+
+
+def _rank(variable: Variable) -> int:
+    return getattr(variable.type, "broadcastable", ()).count(False)
 
 
 def _is_elementwise(node: Apply) -> bool:

@@ -11,11 +11,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter, out2in
+from pytensor.graph.traversal import walk
 from pytensor.tensor.basic import Join, MakeVector, Split
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Shape_i
 
-from ofg.backends.numba.fusible import is_uniform
+from ofg.backends.numba.fusible import REDUCTIONS, is_uniform
 from ofg.graphs import core_op
 
 
@@ -41,6 +43,13 @@ def _total(node: Apply, terms: Variable, dtype: str) -> Any:
     return Sum(None, dtype, node.op.acc_dtype)(terms)
 
 
+def _waits_for_a_reduction(flag: Variable) -> bool:
+    def operands(variable: Variable) -> list[Variable]:
+        return variable.owner.inputs if isinstance(variable.owner_op, Elemwise | DimShuffle | MakeVector) else []
+
+    return any(type(variable.owner_op) in REDUCTIONS for variable in walk([flag], operands))
+
+
 @node_rewriter([Sum])
 def _total_of_guarded(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     source = _total_source(fgraph, node)
@@ -48,6 +57,8 @@ def _total_of_guarded(fgraph: FunctionGraph, node: Apply) -> list[Variable] | No
         return None
     condition, terms, otherwise = map(pt.as_tensor_variable, source.inputs)
     if not (is_uniform(condition) and is_uniform(otherwise) and isinstance(otherwise, Constant)):
+        return None
+    if not _waits_for_a_reduction(condition):
         return None
     # Any number of these adds up to one of them.
     dtype, value = node.outputs[0].type.dtype, otherwise.data.item()

@@ -18,8 +18,6 @@ from ofg.backends.numba.machine import Int, Integer, Variable
 from ofg.backends.numba.plan import Combine, Lookup, Operand, Problem
 from ofg.backends.numba.vectors import Lanes, Slot, Vector
 
-_PREFETCH_BYTES = 512
-
 
 @dataclass(frozen=True)
 class Indexing:
@@ -113,9 +111,6 @@ class Reader:
     def load(self, position: Integer) -> Vector:
         position = position if self._mask is None else position & self._mask
         return self._run.lanes.load(self.address + position * self._run.dtype.itemsize, self._run.dtype)
-
-    def prefetch(self, position: Integer) -> None:
-        self._run.lanes.code.prefetch(self.address + position * self._run.dtype.itemsize + _PREFETCH_BYTES)
 
 
 class Writer:

@@ -21,8 +21,6 @@ _SHORT_BODY = 16
 _MAX_VECTOR_BYTES = 128
 # Each operand has a buffer on the stack that holds one run. Together they take about this many elements.
 _BUFFERED = 16_384
-# A processor foresees the reads of about this many operands by itself.
-_STREAMS = 8
 
 
 def vector_lanes(code: Code, steps: Sequence[Step] = ()) -> Lanes:
@@ -122,14 +120,12 @@ class SweepEmitter:
         code, lanes, operands, width = self.code, self.lanes, self.sweep.operands, self.lanes.width
         capacity, loads = self.chunk + width, dict[int, Callable]()
         picked = self._picked(runs, n, capacity)
-        streamed = [i for i in self.loaded if not operands[i].is_uniform and i not in picked]
-        readers = {i: Reader(runs[i], n, capacity, operands[i].may_repeat) for i in streamed}
         for i in self.loaded:
             if operands[i].is_uniform:
                 value = lanes.splat(lanes.on(code, 1).load(runs[i].address, runs[i].dtype))
                 loads[i] = lambda _, value=value: value
             else:
-                loads[i] = (picked.get(i) or readers[i]).load
+                loads[i] = (picked.get(i) or Reader(runs[i], n, capacity, operands[i].may_repeat)).load
 
         # Stores may overlap, as a stencil's do. Scatters land at once, or else the first store does, and the
         # others are combined in when the run is over.
@@ -149,8 +145,6 @@ class SweepEmitter:
         last, dividers = code.max(n - width, 0), self.steps.dividers(runs)
         with code.loop(n, width) as due:
             position = code.min(due, last)
-            for reader in readers.values() if len(readers) > _STREAMS else ():
-                reader.prefetch(position)
             values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width), dividers)
             for step, writer in writers:
                 writer.store(position, values[step])

@@ -15,7 +15,7 @@ from ofg.links import Links, mask_of
 from ofg.rules import Mode
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class _Call:
     """`runner` computes the program's outputs. It may take residuals after the inputs, or give them."""
 
@@ -34,9 +34,15 @@ def _apply(call: _Call, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     program, tripwires = call.program, []
     if torch.is_grad_enabled():
         tripwires = [_Tripwire.apply(tensors[i], _null_error(i, program.by_input[i])) for i in program.nullable]
-    elif torch.autograd.forward_ad._current_level < 0 and is_ordinary(tensors):
-        return call.runner(tensors)
-    return _Node.apply(call, *tensors, *tripwires)[: len(program.outputs)]
+    is_plain = not torch._C._are_functorch_transforms_active() and is_ordinary(tensors)
+    if is_plain and not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
+        return call.runner(tensors, is_eager=True)
+    return (_PlainNode if is_plain else _Node).apply(call, *tensors, *tripwires)[: len(program.outputs)]
+
+
+def _run(call: _Call, tensors: Sequence[Tensor], is_eager: bool) -> tuple[Tensor, ...]:
+    # Autograd forbids writing to a result that is a view.
+    return tuple([x.detach() if x._is_view() else x for x in call.runner(tensors[: len(call.runner.inputs)], is_eager)])
 
 
 def _null_error(position: int, links: Links) -> int:
@@ -48,17 +54,16 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        # Autograd forbids writing to a result that is a view.
-        return tuple(x.detach() if x._is_view() else x for x in call.runner(tensors[: len(call.runner.inputs)]))
+        return _run(call, tensors, is_ordinary(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
         call, *tensors = arguments
         ctx.call, inputs = call, tensors[: len(call.program.inputs)]
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(x for j, x in enumerate(results) if not call.program.real_outputs >> j & 1))
+        ctx.mark_non_differentiable(*[x for j, x in enumerate(results) if not call.program.real_outputs >> j & 1])
         ctx.layouts = [(x.shape, x.dtype) for x in results]
-        saved = [*inputs, *(results[j] for j in call.shared.residuals)] if call.shared else inputs
+        saved = [*inputs, *[results[j] for j in call.shared.residuals]] if call.shared else inputs
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
 
@@ -69,7 +74,7 @@ class _Node(torch.autograd.Function):
         program, n_inputs = call.program, len(call.program.inputs)
         seeded = mask_of(cotangent is not None for cotangent in cotangents) & program.real_outputs
         pullback = program.derivative(Mode.REVERSE, seeded, mask_of(needed[:n_inputs]))
-        tensors = [*saved[:n_inputs], *(cotangents[seed] for seed in pullback.seeds)]
+        tensors = [*saved[:n_inputs], *[cotangents[seed] for seed in pullback.seeds]]
         if call.shared and call.shared.pullback is pullback:
             results = _apply(_Call(pullback.program, call.shared.backward), [*tensors, *saved[n_inputs:]])
             terms = dict(zip(pullback.targets, results, strict=True))
@@ -82,7 +87,7 @@ class _Node(torch.autograd.Function):
                 if is_tracing():  # the tripwire may hold, and then the other links count
                     rest = program.derivative(Mode.REVERSE, seeded & ~nulls, 1 << position)
                     terms |= _terms(rest, [*saved[:n_inputs], *(cotangents[seed] for seed in rest.seeds)])
-        return None, *(terms.get(position) for position in range(len(needed)))
+        return None, *map(terms.get, range(len(needed)))
 
     @staticmethod
     @torch.compiler.disable
@@ -99,6 +104,18 @@ class _Node(torch.autograd.Function):
             if position not in terms and program.real_outputs >> position & 1:
                 terms[position] = inputs[0].new_zeros(shape, dtype=dtype)
         return tuple(terms.get(position) for position in range(len(ctx.layouts)))
+
+
+class _PlainNode(torch.autograd.Function):
+    """The same for ordinary tensors. For a function with `setup_context`, Torch reads its signature on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = _run(call, tensors, is_eager=True)
+        _Node.setup_context(ctx, (call, *tensors), results)
+        return results
+
+    backward, jvp = staticmethod(_Node.backward), staticmethod(_Node.jvp)
 
 
 def _terms(derivative: Derivative, tensors: Sequence[Tensor]) -> dict[int, Tensor]:

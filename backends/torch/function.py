@@ -48,19 +48,23 @@ class TorchFunction(HoldsFunctions):
 
     @torch.compiler.disable
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # PyTensor has no bfloat16, which a layer gives under autocast.
-        dtypes = {x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}
-        args = [_recast(x, torch.bfloat16, torch.float32) if isinstance(x, Tensor) else self._static(x) for x in args]
         kwargs = {name: self._static(value) for name, value in kwargs.items()}
         # 1, 1.0 and True compare equal, yet each may trace differently.
-        key = (
-            tuple((x.dtype, *(bool(n == 1) for n in x.shape)) if isinstance(x, Tensor) else (x, repr(x)) for x in args),
-            tuple((name, value, repr(value)) for name, value in kwargs.items()),
-            pytensor.config.floatX,
-        )
-        program, pack = self._traces.get(key) or self._traces.add(key, self._trace(args, kwargs))
-        results = apply(program, self._on_one_device([arg for arg in args if isinstance(arg, Tensor)]))
-        if dtypes == {torch.bfloat16}:
+        key: list[Hashable] = [pytensor.config.floatX, *[(name, value, repr(value)) for name, value in kwargs.items()]]
+        args, tensors, dtypes = list(args), list[Tensor](), set()
+        for position, x in enumerate(args):
+            if isinstance(x, Tensor):
+                dtypes.add(x.dtype)
+                # PyTensor has no bfloat16, which a layer gives under autocast.
+                args[position] = x = _recast(x, torch.bfloat16, torch.float32)
+                tensors.append(x)
+                key.append((x.dtype, *[bool(n == 1) for n in x.shape]))
+            else:
+                args[position] = x = self._static(x)
+                key.append((x, repr(x)))
+        program, pack = self._traces.get(tuple(key)) or self._traces.add(tuple(key), self._trace(args, kwargs))
+        results = apply(program, self._on_one_device(tensors))
+        if torch.bfloat16 in dtypes and sum(dtype.is_floating_point for dtype in dtypes) == 1:
             results = tuple(_recast(x, torch.float32, torch.bfloat16) for x in results)
         return pack(results)
 
@@ -77,7 +81,7 @@ class TorchFunction(HoldsFunctions):
         return value
 
     def _on_one_device(self, tensors: list[Tensor]) -> list[Tensor]:
-        if len({x.device for x in tensors}) == 1:
+        if len(tensors) == 1 or len({x.device for x in tensors}) == 1:
             return tensors
         devices = {x.device for x in tensors if x.ndim or not x.is_cpu}  # as in Torch, a CPU scalar goes anywhere
         if len(devices) > 1:

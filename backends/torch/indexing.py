@@ -58,6 +58,10 @@ class _Index:
     may_repeat: bool = False
 
     @property
+    def is_whole(self) -> bool:
+        return all(entry == slice(None) for entry in self.view)
+
+    @property
     def is_native(self) -> bool:
         """Whether Torch's own indexing serves for the view."""
         steps = [entry.step for entry in self.view if isinstance(entry, slice)]
@@ -126,9 +130,14 @@ def _true_positions(builder: Builder, x: Variable, axis: int, mask: Variable) ->
 
 
 def _view(builder: Builder, tensor: Any, index: _Index) -> Any:
-    if all(entry == slice(None) for entry in index.view):
+    if index.is_whole:
         return tensor
     return tensor[tuple(index.view)] if index.is_native else builder.call(picking.view, tensor, tuple(index.view))
+
+
+def _picks_rows(builder: Builder, index: _Index) -> bool:
+    """Whether one vector indexes the first axis, where its values can be looked at without waiting for a device."""
+    return builder.eager and builder.device.type == "cpu" and index.axes == [0] and index.ndim == 1
 
 
 @lowers(Subtensor, AdvancedSubtensor)
@@ -137,6 +146,8 @@ def _read(builder: Builder, node: Apply, x: Variable, *operands: Variable) -> An
     view = _view(builder, builder.tensor(x), index)
     if not index.arrays:
         return view
+    if _picks_rows(builder, index):
+        return builder.call(picking.pick_rows, view, *index.arrays)
     picked = builder.call(picking.pick, view, index.axes, index.arrays)
     return picked if index.ndim else picked.squeeze(index.position)
 
@@ -161,10 +172,12 @@ def _write(builder: Builder, node: Apply, x: Variable, y: Variable, *operands: V
         require_fits(builder, y, [builder.length(operands[0], 0), *builder.shape(x)[1:]])
     buffer = builder.call(writable, target, *(() if builder.eager else (value, *index.arrays)))
     buffer.node.meta["reusable"] = [target.node]
+    last_only = index.may_repeat and (not adds or getattr(op, "ignore_duplicates", False))
     if not index.arrays:
         written = builder.call(picking.write, buffer, tuple(index.view), value, adds)
+    elif adds and not last_only and _picks_rows(builder, index) and index.is_whole:
+        written = builder.call(picking.add_to_rows, buffer, *index.arrays, value)
     else:
-        last_only = index.may_repeat and (not adds or getattr(op, "ignore_duplicates", False))
         place = tuple(index.view), index.axes, index.arrays, index.position, index.ndim
         written = builder.call(picking.scatter, buffer, *place, value, adds, last_only)
     written.node.meta["lengths"] = tuple(builder.length_key(x, axis) for axis in range(x.type.ndim))

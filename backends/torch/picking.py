@@ -11,6 +11,8 @@ from ofg.backends.torch.memory import is_tracing, may_alias
 
 type View = tuple[Any, ...]
 
+_MANY_INDICES = 1000
+
 
 def _forwards(x: Tensor, entries: View) -> tuple[Tensor, list[int]]:
     """A view of the indexed elements, and the axes along which it has them in reverse."""
@@ -54,6 +56,25 @@ def pick(x: Tensor, axes: list[int], arrays: list[Tensor]) -> Tensor:
     for axis, array in zip(axes, arrays, strict=True):
         entries[axis] = array
     return torch.ops.aten._unsafe_index(x, entries) if is_tracing() else x[tuple(entries)]
+
+
+def _is_direct(indices: Tensor, length: int) -> bool:
+    """Whether there are enough for Torch's kernels for one vector of indices to pay, and none that those refuse."""
+    if len(indices) < _MANY_INDICES:
+        return False
+    lowest, highest = indices.aminmax()
+    return int(lowest) >= 0 and int(highest) < length
+
+
+def pick_rows(x: Tensor, indices: Tensor) -> Tensor:
+    return x.index_select(0, indices) if _is_direct(indices, len(x)) else x[indices]
+
+
+def add_to_rows(buffer: Tensor, indices: Tensor, value: Tensor) -> Tensor:
+    value = _with_ndim(value, buffer.ndim)
+    if _is_direct(indices, len(buffer)):
+        return buffer.index_add_(0, indices, value.expand(len(indices), *buffer.shape[1:]))
+    return buffer.index_put_((indices,), value, accumulate=True)
 
 
 def _with_ndim(value: Tensor, ndim: int) -> Tensor:

@@ -13,6 +13,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.type import float_dtypes
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
 from ofg.backends.torch.lowering import lower
 from ofg.backends.torch.memory import is_tracing
@@ -22,17 +23,15 @@ from ofg.products import jvp, vjp
 from ofg.reverse import graph_table
 from ofg.rules import Mode
 
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+
 
 def is_ordinary(tensors: Sequence[Tensor]) -> bool:
     """Whether these hold data of their own, and nothing is tracing or mapping over them."""
-    functorch = torch._C._functorch
-    return not is_tracing() and not any(
-        type(x) not in (Tensor, torch.nn.Parameter)
-        or x.is_meta
-        or functorch.is_functorch_wrapped_tensor(x)
-        or functorch.is_legacy_batchedtensor(x)
-        for x in tensors
-    )
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES or x.is_meta or is_functorch_wrapped_tensor(x) or is_legacy_batchedtensor(x):
+            return False
+    return not is_tracing()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +42,8 @@ class Runner:
     outputs: Sequence[Variable]
     _lowered: dict[tuple[torch.device, bool], Any] = field(default_factory=dict)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        key = device, _ = tensors[0].device, is_ordinary(tensors)
+    def __call__(self, tensors: Sequence[Tensor], is_eager: bool) -> tuple[Tensor, ...]:
+        key = device, _ = tensors[0].device, is_eager
         if key not in self._lowered:
             self._lowered[key] = lower(self.inputs, self.outputs, *key).forward
         if not torch._C._is_any_autocast_enabled() or device.type == "meta":

@@ -9,6 +9,8 @@ import pytensor
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Variable
 
+from ofg.testing.quick_linker import QuickLinker
+
 _MODES: dict[str, Any] = {
     "python": Mode("py", "fast_run").excluding("fusion"),
     "c": "CVM",
@@ -18,7 +20,7 @@ _MODES: dict[str, Any] = {
 }
 BACKENDS = tuple(_MODES)
 # Rewriting takes most of the time of a check, and could mask a fault.
-_UNREWRITTEN = Mode("py", "None")
+_UNREWRITTEN = Mode(QuickLinker(), "None")
 
 
 def installed_backends() -> list[str]:

@@ -227,7 +227,7 @@ def test_joined_pieces_are_summed_and_split_without_being_joined():
 
 
 def test_a_guarded_sum_of_nothing_is_zero():
-    compiled = compile_enabled([x, y], pt.switch(y[0] > 0, pt.exp(x), -np.inf).sum(), "NUMBA")
+    compiled = compile_enabled([x, y], pt.switch(pt.all(y > 0), pt.exp(x), -np.inf).sum(), "NUMBA")
     assert [compiled([], [-1]), compiled([0], [-1]), compiled([0], [1])] == [0, -np.inf, 1]
 
 

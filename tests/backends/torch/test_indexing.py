@@ -116,3 +116,16 @@ def test_the_last_of_many_repeats_lands_on_any_number_of_threads():
     finally:
         torch.set_num_threads(n_threads)
     assert got.tolist() == [199_998, 199_999]
+
+
+@pytest.mark.parametrize("lowest", [0, -3])
+def test_many_rows_take_torch_s_direct_kernels_unless_an_index_is_negative(lowest):
+    M, rng = pt.dmatrix(), np.random.default_rng(0)
+    outputs, values = [M[i, ::-1], M[i].inc(M[i] ** 2), M[i].inc(x)], [rng.normal(size=(3, 2)), np.ones(2)]
+    indices = rng.integers(lowest, 3, 2000)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_matches_python([M, x, i], outputs, [*values, indices])
+    assert ({"aten::index_select", "aten::index_add_"} <= {event.name for event in profile.events()}) == (lowest == 0)
+    for output in outputs:
+        with pytest.raises(IndexError):
+            compile_graph([M, x, i], output, EAGER)(*values, np.append(indices, 3))
