@@ -70,9 +70,9 @@ def validate(observed: np.ndarray, is_discrete: bool, **variables: Any) -> None:
         lengths = zip(column.shape[::-1], observed.shape[::-1], given[name].type.broadcastable[::-1], strict=False)
         if column.ndim > observed.ndim or any(own != wanted and not spreads for own, wanted, spreads in lengths):
             row = min(*(shape[0] if shape else 0 for shape in (column.shape, observed.shape)))
+            where = f", so row {row} is the first that one of them lacks" * (column.ndim == observed.ndim == 1)
             raise ValueError(
-                f"The lengths differ: {name} has shape {column.shape} and observed has shape {observed.shape}, "
-                f"so row {row} is the first that one of them lacks."
+                f"The lengths differ: {name} has shape {column.shape} and observed has shape {observed.shape}{where}."
             )
         data[name] = np.broadcast_to(column.astype(float), observed.shape)
 

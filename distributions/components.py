@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.continuous import WeibullBetaRV
+from pymc.distributions.continuous import TruncatedNormalRV, WeibullBetaRV
 from pymc.distributions.distribution import DiracDeltaRV, SymbolicRandomVariable
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Constant
@@ -19,11 +19,12 @@ from pytensor.tensor.type import discrete_dtypes, float_dtypes
 
 from ofg.distributions.weights import logit_of
 from ofg.gradients import families
-from ofg.gradients.families import Family, Formulas
+from ofg.gradients.families import Family
 from ofg.graphs import placeholder
 
 _FAMILIES: dict[type, Family] = {
     stock.NormalRV: families.NORMAL,
+    TruncatedNormalRV: families.TRUNCATED_NORMAL,
     stock.LogNormalRV: families.LOG_NORMAL,
     WeibullBetaRV: families.WEIBULL,
     stock.ExponentialRV: families.EXPONENTIAL,
@@ -50,8 +51,6 @@ class Group:
 
     @property
     def conditions(self) -> list[Any]:
-        if not isinstance(self.family, Formulas):
-            return []
         conditions = [self.parameters[position] > 0 for position in self.family.positive]
         if self.family.is_discrete:  # a mean of zero is allowed, and a probability outside [0, 1] has a NaN logit
             last = self.parameters[-1]

@@ -1,7 +1,7 @@
 """The log density and both log tails of each family that has them in log space, and of one censored row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -30,6 +30,7 @@ class Family:
 
     is_discrete = False
     is_smooth = True  # the density makes sense, and is smooth, between any two points of the support
+    positive: tuple[int, ...] = ()  # the parameters that must be above zero
 
     def log_density(self, x: Any, *parameters: Any) -> Any:
         raise NotImplementedError
@@ -43,13 +44,17 @@ class Family:
     def log_at_least(self, x: Any, *parameters: Any) -> Any:
         return self.log_above(pt.ceil(x) - 1 if self.is_discrete else x, *parameters)
 
+    def log_tails(self, start: Any, end: Any, *parameters: Any) -> list[Any]:
+        """The lower tail at both ends of an interval, and then the upper."""
+        return [tail(point, *parameters) for tail in (self.log_at_most, self.log_above) for point in (start, end)]
+
     def log_probability(self, status: Status, x: Any, end: Any, *parameters: Any) -> Any:
         if status is not Status.INTERVAL:
             functions = {Status.NONE: self.log_density, Status.LEFT: self.log_at_most, Status.RIGHT: self.log_at_least}
             return functions[status](x, *parameters)
         if self.is_discrete:
             x, end = pt.floor(x), pt.floor(end)
-        ends = [tail(point, *parameters) for tail in (self.log_at_most, self.log_above) for point in (x, end)]
+        ends = self.log_tails(x, end, *parameters)
         difference = with_finite_slopes(_log_difference, *ends)
         if not self.is_smooth:
             return difference
@@ -85,7 +90,7 @@ def _log_quadrature(width: Any, side_weight: Any, left: Any, middle: Any, right:
 class Formulas(Family):
     density: Callable[..., Any]
     tails: Callable[..., tails.Tails]
-    positive: tuple[int, ...]  # the parameters that must be above zero
+    positive: tuple[int, ...] = ()
     is_discrete: bool = False
 
     def _lower(self, x: Any, *parameters: Any) -> Any:
@@ -102,6 +107,32 @@ class Formulas(Family):
 
     def log_above(self, x: Any, *parameters: Any) -> Any:
         return with_finite_slopes(self._upper, x, *parameters)
+
+
+class Truncated(Family):
+    """A continuous family between two bounds, which are its last parameters and may be infinite."""
+
+    def __init__(self, whole: Family) -> None:
+        self._whole, self.positive = whole, whole.positive
+
+    def _log_mass(self, start: Any, end: Any, parameters: Sequence[Any]) -> Any:
+        return with_finite_slopes(_log_difference, *self._whole.log_tails(start, end, *parameters[:-2]))
+
+    def _normalized(self, log_part: Any, is_possible: Any, parameters: Sequence[Any]) -> Any:
+        lower, upper = parameters[-2:]
+        return pt.switch(is_possible & (lower < upper), log_part - self._log_mass(lower, upper, parameters), -np.inf)
+
+    def log_density(self, x: Any, *parameters: Any) -> Any:
+        *own, lower, upper = parameters
+        return self._normalized(self._whole.log_density(x, *own), (x >= lower) & (x <= upper), parameters)
+
+    def log_at_most(self, x: Any, *parameters: Any) -> Any:
+        lower, upper = parameters[-2:]
+        return self._normalized(self._log_mass(lower, pt.clip(x, lower, upper), parameters), x > lower, parameters)
+
+    def log_above(self, x: Any, *parameters: Any) -> Any:
+        lower, upper = parameters[-2:]
+        return self._normalized(self._log_mass(pt.clip(x, lower, upper), upper, parameters), x < upper, parameters)
 
 
 class PointMass(Family):
@@ -234,6 +265,7 @@ def _negative_binomial_tails(x: Any, n: Any, logit: Any) -> tails.Tails:
 
 
 NORMAL = Formulas(_normal_density, _normal_tails, positive=(1,))
+TRUNCATED_NORMAL = Truncated(NORMAL)
 LOG_NORMAL = Formulas(_log_normal_density, _log_normal_tails, positive=(1,))
 WEIBULL = Formulas(_weibull_density, _weibull_tails, positive=(0, 1))
 EXPONENTIAL = Formulas(_exponential_density, _exponential_tails, positive=(0,))

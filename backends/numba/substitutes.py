@@ -57,8 +57,8 @@ def _fill(op: Fill, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str
 @register_funcify_and_cache_key(SliceSplit)
 def _split(op: SliceSplit, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
     wrong, negative = (f"raise ValueError({problem.value[1]!r})" for problem in (Problem.SPLIT, Problem.NEGATIVE))
-    edges = [f"edge{position}" for position in range(op.len_splits + 1)]
-    lines = [f"if len(a1) != {op.len_splits}: {wrong}", "edge0 = 0"]
+    edges = [f"edge{position}" for position in range(len(node.outputs) + 1)]
+    lines = [f"if len(a1) != {len(node.outputs)}: {wrong}", "edge0 = 0"]
     for position, (start, stop) in enumerate(pairwise(edges)):
         lines += [f"{stop} = {start} + np.int64(a1[{position}])", f"if {stop} < {start}: {negative}"]
     pieces = ", ".join(f"a0[{':, ' * op.axis}{start}:{stop}]" for start, stop in pairwise(edges))

@@ -13,7 +13,7 @@ from pytensor.tensor.elemwise import Elemwise
 from ofg.graphs import is_stock
 
 # Stock applies these in Python, an element at a time. Each takes float64 operands.
-_IN_FLOAT64: dict[type, Callable[..., Any]] = {
+_IN_FLOAT64: dict[type, Any] = {
     ps.Add: lambda *terms: reduce(np.add, terms),
     ps.Mul: lambda *factors: reduce(np.multiply, factors),
     ps.Second: lambda like, x: np.broadcast_arrays(like, x)[1],

@@ -193,6 +193,24 @@ def test_masking_another_family_leaves_its_slope_finite(other, oracle):
     assert_allclose(logp_and_gradient(add, [0.7])[1], (above - below) / 2e-5)
 
 
+@pytest.mark.parametrize("bounds", [(0, np.inf), (-np.inf, 2)])
+def test_a_truncated_normal_has_a_finite_slope_in_both_tails(bounds):
+    statuses, y = ["none", "left", "right"] * 3, np.repeat([-1.0, 1.0, 3.0], 3)
+
+    def add(t):
+        truncated = pm.TruncatedNormal.dist(t[0], t[1], lower=bounds[0], upper=bounds[1])
+        ours([0.5, 0.5], [truncated, pm.Normal.dist()], censoring=statuses, observed=y)
+
+    def exact(mu, sigma):
+        dists = stats.truncnorm(*((bound - mu) / sigma for bound in bounds), mu, sigma), stats.norm()
+        terms = [[d.pdf(y), d.cdf(y), d.sf(y)] for d in dists]
+        return np.log(np.mean(terms, 0)[np.arange(9) % 3, np.arange(9)]).sum()
+
+    point, steps = np.array([0.7, 1.3]), 1e-5 * np.eye(2)
+    slopes = [(exact(*point + step) - exact(*point - step)) / 2e-5 for step in steps]
+    assert_allclose(logp_and_gradient(add, point), [exact(*point), *slopes])
+
+
 def probabilities(dist, status, y, end):
     at_least = dist.sf(y - 1) if hasattr(dist, "pmf") else dist.sf(y)
     density = dist.pmf(y) if hasattr(dist, "pmf") else dist.pdf(y)
