@@ -20,10 +20,11 @@ from ofg.backends.numba.columns import MAX_COLUMNS, MIN_ROWS, Columns, Unrolled,
 from ofg.backends.numba.fusible import REDUCTIONS, accumulator_of, index_entries, refusal
 from ofg.graphs import constant_key, is_zeros
 
-_MAX_WIDTH_FOR_A_VECTOR = 8
-_MAX_PRODUCTS = 64  # in one row of a matrix product
+# Multiplications in one row of a matrix product in float64: with one vector, and with several.
+_MAX_PRODUCTS, _MAX_PRODUCTS_OF_A_CONSTANT = (0, 24), (8, 40)
 _FOLDS: dict[str, Any] = {"add": pt.add, "multiply": pt.mul, "max": pt.maximum, "min": pt.minimum}
 
+type Widths = Mapping[tuple[Variable, int], int]  # by matrix and axis
 type Build = Callable[[Unrolled], Sequence[Columns | Variable]]
 
 
@@ -36,7 +37,7 @@ class Rule:
     mixes: bool = False
 
 
-def rule_for(node: Apply, widths: Mapping[Variable, int]) -> Rule | None:
+def rule_for(node: Apply, widths: Widths) -> Rule | None:
     """`widths` has the short lengths of matrices whose types lack them."""
     if isinstance(node.op, Dot):
         return _product(node, widths)
@@ -70,7 +71,7 @@ def _elementwise(node: Apply) -> Rule | None:
 
 def _shuffle(node: Apply) -> Rule | None:
     (source,), (result,) = node.inputs, node.outputs
-    if result.type.ndim == 1 and source.type.ndim == 2:
+    if (shape := _shape_of(source)) and shape[1] == 1 and node.op.new_order == (1 - shape[0],):
         return Rule(lambda graph: graph.tall(source).parts)
     if (shape := _shape_of(result)) and source.type.ndim <= 2 and node.op.new_order[1 - shape[0]] != "x":
         is_plain = source.type.ndim == 1 or node.op.new_order == (1, 0)
@@ -177,7 +178,7 @@ def _write(node: Apply) -> Rule | None:
     target = [base.type.shape[1 - axis]]
     if isinstance(selected, range):
         target.insert(axis, len(selected))
-    if not _cannot_stretch(value, target):
+    if value.type.ndim > len(target) or not _cannot_stretch(value, target):
         return None
 
     def build(graph: Unrolled) -> list[Columns]:
@@ -266,25 +267,26 @@ def _width(matrix: Variable, axis: int, known: int | None) -> int | None:
     return width if width and width <= MAX_COLUMNS and (length is None or length >= MIN_ROWS) else None
 
 
-def _beats_blas(tall: Variable, width: int, n_uses: int) -> bool:
-    """With one vector BLAS is quick. Only a narrow constant, which is stored by columns, does better."""
-    return n_uses > 1 or (isinstance(tall, Constant) and width <= _MAX_WIDTH_FOR_A_VECTOR)
+def _beats_blas(tall: Variable, width: int, n_uses: int, dtype: str) -> bool:
+    """Only a constant is stored by columns, and so needs no packing. BLAS is at its best with one vector."""
+    limits = _MAX_PRODUCTS_OF_A_CONSTANT if isinstance(tall, Constant) else _MAX_PRODUCTS
+    return width * n_uses <= limits[n_uses > 1] // (2 if dtype == "float32" else 1)
 
 
-def _product(node: Apply, widths: Mapping[Variable, int]) -> Rule | None:
+def _product(node: Apply, widths: Widths) -> Rule | None:
     """A tall matrix times a small one, either way round, or two tall ones contracted along their length."""
     (left, right), dtype = node.inputs, node.outputs[0].type.dtype
     if dtype not in ("float32", "float64") or not {left.type.dtype, right.type.dtype} <= {dtype, *discrete_dtypes}:
         return None
     for axis, tall, small in [(1, left, right), (0, right, left)]:
         width, count = _width(tall, axis, small.type.shape[1 - axis]), small.type.shape[axis]
-        if width and count and count <= MAX_COLUMNS and width * count <= _MAX_PRODUCTS:
+        if width and count and count <= MAX_COLUMNS:
             build = partial(_combinations, axis, tall, small, width, dtype)
-            return Rule(build, 2 * width * count, mixes=True) if _beats_blas(tall, width, count) else None
-    n_rows, n_columns = _width(left, 0, widths.get(left)), _width(right, 1, widths.get(right))
-    if not (n_rows and n_columns and n_rows * n_columns <= _MAX_PRODUCTS):
+            return Rule(build, 2 * width * count, mixes=True) if _beats_blas(tall, width, count, dtype) else None
+    n_rows, n_columns = _width(left, 0, widths.get((left, 0))), _width(right, 1, widths.get((right, 1)))
+    if not (n_rows and n_columns):
         return None
-    if not _beats_blas(left if n_rows > n_columns else right, max(n_rows, n_columns), min(n_rows, n_columns)):
+    if not _beats_blas(left if n_rows > n_columns else right, max(n_rows, n_columns), min(n_rows, n_columns), dtype):
         return None
 
     def contract(graph: Unrolled) -> list[Variable]:

@@ -7,19 +7,21 @@ everything in registers. Code grows with the columns, so a connected piece of su
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot
 
-from ofg.backends.numba.column_rules import Rule, rule_for
-from ofg.backends.numba.columns import Unrolled, short_axis
+from ofg.backends.numba.column_rules import Rule, Widths, rule_for
+from ofg.backends.numba.columns import MAX_COLUMNS, MIN_ROWS, Unrolled, short_axis
+from ofg.backends.numba.fusible import REDUCTIONS
 from ofg.backends.numba.scalar_ops import ELEMENTARY
 from ofg.graphs import copy_if_changed, core_op, replace_outputs
 
 # In plain operations, of which an elementary function is worth this many.
 _MAX_SIZE, _FUNCTION_SIZE = 700, 8
+_WIDE = 7  # columns
 
 
 def unroll_short_axes(fgraph: FunctionGraph) -> None:
@@ -38,15 +40,15 @@ def unroll_short_axes(fgraph: FunctionGraph) -> None:
     replace_outputs(fgraph, list(map(graph.whole, fgraph.outputs)), reason="ofg_unrolling")
 
 
-def _widths(nodes: Sequence[Apply]) -> dict[Variable, int]:
-    """In `X @ b`, b tells how wide X is. The gradient's `X.T @ g` has no such factor."""
-    widths: dict[Variable, int] = {}
+def _widths(nodes: Sequence[Apply]) -> Widths:
+    """In `X @ B`, B tells how wide X is. The gradient's `X.T @ G` has no such factor."""
+    widths: dict[tuple[Variable, int], int] = {}
     for left, right in (node.inputs for node in nodes if isinstance(node.op, Dot)):
-        for matrix, width in [(left, right.type.shape[0]), (right, left.type.shape[1])]:
-            widths |= {matrix: width} if width else {}
-    for node in nodes:
-        if isinstance(node.op, DimShuffle) and node.op.new_order == (1, 0) and node.inputs[0] in widths:
-            widths[node.outputs[0]] = widths[node.inputs[0]]
+        known = {(left, 1): right.type.shape[0], (right, 0): left.type.shape[1]}
+        widths |= {key: width for key, width in known.items() if width}
+    for node in (node for node in nodes if isinstance(node.op, DimShuffle) and node.op.new_order == (1, 0)):
+        (matrix,), (transposed,) = node.inputs, node.outputs
+        widths |= {(transposed, 1 - axis): widths[matrix, axis] for axis in (0, 1) if (matrix, axis) in widths}
     return widths
 
 
@@ -69,7 +71,21 @@ def _pieces(rules: Mapping[Apply, Rule]) -> Iterator[list[Apply]]:
 
 def _pays(rules: Mapping[Apply, Rule]) -> bool:
     size = sum(rule.copies * _size(node) for node, rule in rules.items())
-    return any(rule.mixes for rule in rules.values()) and size <= _MAX_SIZE
+    if size > _MAX_SIZE or not any(rule.mixes for rule in rules.values()):
+        return False
+    # A matrix that comes from outside has to be packed column by column, which plain arithmetic does not repay.
+    # If it is wide, a two-dimensional loop does as well for elementwise work and reductions.
+    given = (v for node in rules for v in node.inputs if v.owner not in rules and not isinstance(v, Constant))
+    packed = [variable for variable in given if _needs_packing(variable)]
+    is_wide = any(_WIDE <= (n or 0) <= MAX_COLUMNS for variable in packed for n in variable.type.shape)
+    if is_wide and all(type(node.op) in REDUCTIONS for node, rule in rules.items() if rule.mixes):
+        return False
+    return not packed or any(_size(node) > 1 for node in rules)
+
+
+def _needs_packing(variable: Variable) -> bool:
+    shape = getattr(variable.type, "shape", ())
+    return len(shape) == 2 and 1 not in shape and (None in shape or max(shape) >= MIN_ROWS)
 
 
 def _size(node: Apply) -> int:

@@ -120,9 +120,17 @@ def test_a_matrix_of_unknown_shape_takes_its_width_from_the_other_factor():
             compiled(np.ones((5, width)), weights)
 
 
+def test_a_width_is_not_taken_for_a_height():
+    X, Y, B = pt.dmatrix(), pt.dmatrix(), pt.matrix(shape=(3, 3))
+    fgraph, has_changed = unrolled([X, Y, B], [pt.exp(X @ B), pt.exp(B @ Y), pt.exp(X @ Y)])
+    x, y = rng.normal(size=(5, 3)), rng.normal(size=(3, 7))
+    assert has_changed
+    assert_allclose(compile_graph(fgraph.inputs, fgraph.outputs, PLAIN)(x, y, np.eye(3))[2], np.exp(x @ y))
+
+
 def test_float32_rows_are_still_summed_in_float64():
     x = pt.matrix(shape=(None, 3), dtype="float32")
-    fgraph, has_changed = unrolled([x], [x.sum(1)])
+    fgraph, has_changed = unrolled([x], [x.sum(1), pt.exp(x)])
     assert has_changed
     assert compile_graph(fgraph.inputs, fgraph.outputs[0], PLAIN)(np.array([[1e8, 1, -1e8]], "float32")) == 1
 
@@ -131,14 +139,18 @@ def test_float32_rows_are_still_summed_in_float64():
     "formula",
     [
         lambda x: pt.exp(x) + x,
-        lambda x: x @ np.ones((4, 30)),
-        lambda x: x @ np.arange(4.0),
-        lambda x: x.astype("int64") @ np.ones((4, 2), "int64"),
+        lambda x: (x * x).sum(0),
+        lambda x: pt.exp(pt.cumsum(pt.concatenate([x, x], 1), 1)).sum(1),
+        lambda x: pt.exp(x @ np.ones((4, 8))),
+        lambda x: pt.exp(x @ np.arange(4.0)),
+        lambda x: pt.exp(x.astype("int64") @ np.ones((4, 2), "int64")),
         lambda x: sum(pt.exp(x * i) for i in range(2, 40)).sum(1),
-        lambda x: x[ROWS, np.full(N, 4)],
+        lambda x: pt.exp(x)[ROWS, np.full(N, 4)],
     ],
     ids=[
         "no work across columns",
+        "plain arithmetic",
+        "a wide reduction",
         "a wide product",
         "one vector",
         "an integer product",
