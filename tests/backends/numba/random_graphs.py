@@ -112,5 +112,6 @@ def check(seed):
 
 
 if __name__ == "__main__":
+    pytensor.config.cxx = ""  # stock's C code for a maximum over no axis is broken
     for seed in range(*map(int, sys.argv[1:])):
         check(seed)
