@@ -44,6 +44,12 @@ def warm_up():
     with_check_op(lambda xp, x: xp.sin(x), [np.ones(2)])
 
 
+def warm_up_the_others():
+    start_threads()
+    for check in (with_jax, with_torch):
+        check(lambda xp, x: xp.sin(x), [np.ones(2)])
+
+
 def measure(name):
     (formula, shapes), rng = CASES[name], np.random.default_rng(0)
     inputs = {
@@ -51,6 +57,6 @@ def measure(name):
     }
     checks = {"ofg": with_check_op, "JAX": with_jax, "Torch": with_torch}
     figures = race(
-        {key: partial(partial, check, formula) for key, check in checks.items()}, inputs, prepare=start_threads
+        {key: partial(partial, check, formula) for key, check in checks.items()}, inputs, prepare=warm_up_the_others
     )
     return [row(name, "`check_op`", figures, "ofg", ["JAX", "Torch"])]

@@ -10,7 +10,12 @@ from benchmarks import timing
 from benchmarks.ordinary_models import MODELS
 from benchmarks.results import row
 
-CASES = {model.__name__.replace("_", " ").capitalize(): model for model in MODELS}
+
+def _title(name):
+    return name.replace("_", " ").capitalize().replace("poisson", "Poisson").replace("gaussian", "Gaussian")
+
+
+CASES = {_title(model.__name__): model for model in MODELS}
 
 
 def prepared(define):
