@@ -292,3 +292,10 @@ def test_two_processes_train_as_one_does(tmp_path):
     assert not torch.equal(alone[0][0], alone[-1][0])
     for gradients in ranks:
         assert_close(gradients, alone, rtol=1e-12, atol=1e-14)
+
+
+def test_ordinary_tensors_take_the_cheaper_autograd_node():
+    square, point = to_torch(lambda x: x * x), torch.tensor([3.0], requires_grad=True)
+    result = square(point)
+    assert type(result.grad_fn).__name__ == "_PlainNodeBackward"
+    assert torch.autograd.grad(result, point)[0] == torch.func.grad(lambda x: square(x).sum())(point) == 6
