@@ -50,11 +50,10 @@ def _quick(node: Apply, thunk: Any) -> Any:
 
     def run() -> None:
         operands = [cell[0] for cell in cells]
-        if (shapes := tuple(operand.shape for operand in operands)) in checked:
-            result[0] = np.asarray(function(*operands), dtype)
-        else:  # stock's thunk refuses shapes that only broadcast at run time
-            thunk()
+        if (shapes := tuple(operand.shape for operand in operands)) not in checked:
+            thunk()  # which refuses shapes that only broadcast at run time
             checked.add(shapes)
+        result[0] = np.asarray(function(*operands), dtype)
 
     run.__dict__.update(thunk.__dict__)
     return run

@@ -128,6 +128,13 @@ def test_a_width_is_not_taken_for_a_height():
     assert_allclose(compile_graph(fgraph.inputs, fgraph.outputs, PLAIN)(x, y, np.eye(3))[2], np.exp(x @ y))
 
 
+def test_the_logsumexp_of_no_rows_is_minus_infinity():
+    x = pt.matrix(shape=(None, 3))
+    compiled = compile_enabled([x], pt.logsumexp(x, 0), "NUMBA")
+    assert {len(sweep.dims) for sweep in loops_of(compiled)[0].plan.sweeps} == {0, 1}
+    assert_allclose([compiled(np.ones((0, 3))), compiled(np.zeros((2, 3)))], [[-np.inf] * 3, [np.log(2)] * 3])
+
+
 def test_float32_rows_are_still_summed_in_float64():
     x = pt.matrix(shape=(None, 3), dtype="float32")
     fgraph, has_changed = unrolled([x], [x.sum(1), pt.exp(x)])

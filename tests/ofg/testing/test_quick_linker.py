@@ -11,7 +11,7 @@ x, y, n = pt.dmatrix(), pt.dmatrix(), pt.vector(dtype="int8")
 
 
 def test_later_calls_skip_stock_s_perform_and_give_its_results(monkeypatch):
-    outputs = [pt.mul(x, y, n), pt.add(n, n, x), pt.second(x, n * 1.5), pt.softplus(x), pt.switch(x > 0, x, n), -n]
+    outputs = [pt.mul(x, y, n), pt.add(n, x, y), pt.second(x, n * 1.5), pt.softplus(x), pt.switch(x > 0, x, n), -n]
     arrays = [np.array([[-800, 0.5], [np.inf, 40]]), np.full((2, 2), 3.0), np.int8([100, -7])]
     expected, program = compile_graph([x, y, n], outputs, PLAIN)(*arrays), Program([x, y, n], outputs)
     program(arrays)
