@@ -10,7 +10,6 @@ def row(work, through, figures, ours, peers, stock=None):
     """Plain data that compares one contender with the fastest of `peers`, and with `stock`."""
     mine = figures[ours]
     best = {size: min(peers, key=lambda peer: figures[peer].seconds[size]) for size in mine.seconds}
-    largest = "large" if "large" in best else "usual"
     return {
         "work": work,
         "through": through,
@@ -19,7 +18,7 @@ def row(work, through, figures, ours, peers, stock=None):
         "peer": best["usual"],
         "stock": stock and figures[stock].seconds["usual"] / mine.seconds["usual"],
         "start": [figures[name].start for name in dict.fromkeys([ours, stock or best["usual"], best["usual"]])],
-        "memory": [mine.memory[largest], figures[stock or best["usual"]].memory[largest]],
+        "memory": [mine.memory["large"], figures[stock or best["usual"]].memory["large"]],
     }
 
 
@@ -37,9 +36,7 @@ def _line(cells):
 
 
 def table_row(row):
-    times = [
-        f"{duration(row['seconds'][s])}, {_ratio(row['ratios'][s])}" if s in row["ratios"] else "" for s in MARKERS
-    ]
+    times = [f"{duration(row['seconds'][s])}, {_ratio(row['ratios'][s])}" for s in MARKERS]
     start = " / ".join(f"{seconds['usual']:.2g}" for seconds in row["start"])
     memory = "" if None in row["memory"] else " / ".join(f"{n_bytes / 1e6:.0f}" for n_bytes in row["memory"])
     return _line(
@@ -54,8 +51,8 @@ def by_interface(rows):
 def table(rows):
     lines = [_line(COLUMNS), "|" + "---|" * len(COLUMNS)]
     for through, group in by_interface(rows).items():
-        means = [[row["ratios"][size] for row in group if size in row["ratios"]] for size in MARKERS]
-        cells = [f"**{_ratio(geometric_mean(ratios))}**" if ratios else "" for ratios in means]
+        means = [[row["ratios"][size] for row in group] for size in MARKERS]
+        cells = [f"**{_ratio(geometric_mean(ratios))}**" for ratios in means]
         lines += [*map(table_row, group), _line(["**Geometric mean**", through, *cells, "", "", "", ""])]
     return "\n".join(lines) + "\n"
 
@@ -72,7 +69,7 @@ def draw_chart(rows, path):
         axes.axvspan(0, 1, color="0.93")
         axes.axvline(2, color="0.6", linestyle=":")
         for size, marker in MARKERS.items():
-            ratios = [row["ratios"].get(size, float("nan")) for row in group]
+            ratios = [row["ratios"][size] for row in group]
             axes.plot(ratios, range(len(group)), marker, label=size, markersize=5)
         axes.set_yticks(range(len(group)), [row["work"].replace("`", "") for row in group], fontsize=7)
         axes.set(xscale="log", ylim=(len(group), -1))

@@ -51,11 +51,6 @@ def _shape_of(variable: Variable) -> tuple[int, int] | None:
     return None if axis is None else (axis, variable.type.shape[axis])
 
 
-def _vector(scalars: Sequence[Any]) -> Any:
-    pieces = [pt.expand_dims(scalar, 0) for scalar in scalars]
-    return pieces[0] if len(pieces) == 1 else pt.concatenate(pieces)
-
-
 def _elementwise(node: Apply) -> Rule | None:
     if (shape := _shape_of(node.outputs[0])) is None:
         return None
@@ -88,7 +83,7 @@ def _reduction(node: Apply) -> Rule | None:
     def build(graph: Unrolled) -> list[Variable]:
         down, parts = node.op.clone(axis=(0,)), graph.tall(terms).parts
         if not is_across:
-            return [_vector([down(part) for part in parts])]
+            return [Columns(0, [down(part) for part in parts]).stacked()]
         folded = reduce(_FOLDS[REDUCTIONS[type(node.op)]], (part.astype(accumulator_of(node)) for part in parts))
         return [(folded if result.type.ndim else down(folded)).astype(result.type.dtype)]
 
@@ -291,7 +286,7 @@ def _product(node: Apply, widths: Widths) -> Rule | None:
 
     def contract(graph: Unrolled) -> list[Variable]:
         pairs = itertools.product(graph.parts(left, 0, n_rows), graph.parts(right, 1, n_columns))
-        totals = _vector([(row.astype(dtype) * column).sum(dtype=dtype) for row, column in pairs])
+        totals = Columns(0, [(row.astype(dtype) * column).sum(dtype=dtype) for row, column in pairs]).stacked()
         return Reshape(2).make_node(totals, np.array([n_rows, n_columns])).outputs
 
     return Rule(contract, 3 * n_rows * n_columns, mixes=True)
