@@ -2,7 +2,12 @@
 
 Each polynomial is the Chebyshev interpolant of a kernel on its reduced range, which is within a small factor of
 the best of its degree. Each ratio interpolates at nodes that are moved until its error is about level.
+
+All inexact arithmetic is mpmath's, which is done in integers. The last digit of NumPy's `sin` or `power` depends
+on the processor, and a node that moves by that much changes the digits of a coefficient.
 """
+
+from itertools import accumulate, pairwise
 
 import mpmath as mp
 import numpy as np
@@ -26,10 +31,13 @@ def fit(kernel, interval, n_terms, dtype):
 def fit_ratio(kernel, end, degrees, spacing=lambda t: t):
     """Numerator and denominator for a kernel on [0, end], of least relative error. `spacing` warps [0, 1]."""
     n_terms = sum(degrees) + 1
-    gaps = np.diff([0, *np.sin(np.pi * (np.arange(n_terms) + 0.5) / n_terms / 2) ** 2, 1])
+    # A little off centre, since a kernel may be 0 / 0 in the very middle of its range.
+    chebyshev = [mp.sinpi(mp.mpf(2 * k + 1) / (4 * n_terms)) ** 2 + 1e-15 for k in range(n_terms)]
+    gaps = [high - low for low, high in pairwise([0, *chebyshev, 1])]
     for _ in range(6):
-        edges = np.cumsum([0, *gaps]) / gaps.sum()
-        nodes = [end * spacing(mp.mpf(t)) for t in edges[1:-1]]
+        *sums, total = accumulate(gaps)
+        edges = [partial / total for partial in sums]
+        nodes = [end * spacing(t) for t in edges]
         values = [kernel(x) for x in nodes]
         rows = [
             [x**k for k in range(degrees[0] + 1)] + [-y * x**k for k in range(1, degrees[1] + 1)]
@@ -37,9 +45,10 @@ def fit_ratio(kernel, end, degrees, spacing=lambda t: t):
         ]
         solution = list(mp.lu_solve(mp.matrix(rows), mp.matrix(values)))
         above, below = solution[: degrees[0] + 1], [1, *solution[degrees[0] + 1 :]]
-        peaks = [end * spacing(mp.mpf(t)) for t in (1e-9, *(edges[1:-2] + edges[2:-1]) / 2, 1 - 1e-9)]
+        middles = [(low + high) / 2 for low, high in pairwise(edges)]
+        peaks = [end * spacing(t) for t in (mp.mpf(1e-9), *middles, 1 - mp.mpf(1e-9))]
         errors = [mp.polyval(above, x, asc=True) / mp.polyval(below, x, asc=True) / kernel(x) - 1 for x in peaks]
-        gaps = gaps * np.abs(np.array(errors, float)) ** -0.1
+        gaps = [gap / mp.root(abs(error), 10) for gap, error in zip(gaps, errors, strict=True)]
     return above, below
 
 
@@ -167,7 +176,7 @@ def render():
             "ERF",
             "(x / erf(x) - sqrt(pi) / 2) / z - 1 / 4 in z = x**2, for |x| <= 2.25",
             erf_kernel,
-            2.25**2,
+            mp.mpf(2.25) ** 2,
             (6, 7),
             (3, 4),
         ),
@@ -200,7 +209,7 @@ def render():
             "STIRLING",
             "x times the error of Stirling's formula, in w = 1 / x**2, for x >= 3.5",
             stirling_kernel,
-            3.5**-2,
+            mp.mpf(3.5) ** -2,
             (4, 4),
             (1, 1),
         ),
@@ -216,7 +225,7 @@ def render():
             "DIGAMMA_TAIL",
             "(log(x) - 1 / (2 x) - digamma(x)) / w in w = 1 / x**2, for x >= 3.5",
             digamma_tail_kernel,
-            3.5**-2,
+            mp.mpf(3.5) ** -2,
             (4, 4),
             (1, 1),
         ),
