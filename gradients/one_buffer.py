@@ -22,6 +22,7 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor, Subten
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
 from ofg import compat, compilation
+from ofg.gradients.known_lengths import known_lengths
 from ofg.gradients.view_writes import IncViews, Index, Reshape, Scatter, Unshuffle, View
 from ofg.graphs import is_zeros
 
@@ -60,7 +61,7 @@ class _Reader:
     """Reads nodes in topological order, each building on what was read of its operands."""
 
     def __init__(self, fgraph: FunctionGraph) -> None:
-        self.fgraph = fgraph
+        self.fgraph, self.lengths = fgraph, known_lengths(fgraph)
         self.found: dict[Variable, _Writes] = {}
         self.shapes = getattr(fgraph, "shape_feature", None) or ShapeFeature()
 
@@ -95,7 +96,7 @@ class _Reader:
                 found.extend(self._operand(term))
             return found
         if isinstance(op, IncSubtensor | AdvancedIncSubtensor):
-            return self._increment(op, *inputs)
+            return self._increment(node)
         if not inputs or inputs[0] not in self.found:
             return None
         if isinstance(op, DimShuffle):
@@ -107,7 +108,8 @@ class _Reader:
             return self._through(inputs[0], Reshape(len(lengths)), lengths, contiguous=True)
         return None
 
-    def _increment(self, op: Any, base: Any, value: Any, *indices: Any) -> _Writes | None:
+    def _increment(self, node: Any) -> _Writes | None:
+        op, (base, value, *indices) = node.op, node.inputs
         if op.inplace or value.dtype != base.dtype:
             return None
         found = self._operand(base)
@@ -120,7 +122,8 @@ class _Reader:
         if op.set_instead_of_inc and found.writes:
             return None
         view = Index(op.idx_list, op.n_index_vars)
-        if _is_like(value, Subtensor(op.idx_list)(base, *indices)):
+        # A write may broadcast its value at run time, and the value's own writes would then land only once.
+        if self.lengths.fills(node):
             is_rows = len(op.idx_list) == 1 and getattr(op.idx_list[0], "step", None) is None
             found.extend(self._through(value, view, indices, contiguous=is_rows))
         else:
@@ -187,7 +190,7 @@ def write_in_place(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return IncViews(node.op.paths, inplace=True).make_node(*node.inputs).outputs
 
 
-# After stock has merged what it can. Like stock's, this takes a value to have the shape of its target.
+# After stock has merged what it can. Like stock's, this does not check that the terms of a sum have one shape.
 optdb.register("ofg_one_buffer", GatherWrites(), "fast_run", "shape_unsafe", position=3.5)
 optdb.register(
     "ofg_write_in_place",

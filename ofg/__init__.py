@@ -1,6 +1,6 @@
 """Composite PyTensor ops with exact derivatives, compiled to SIMD loops."""
 
-from ofg import inlining, outlining, testing  # noqa: F401  (the first two register compiler passes)
+from ofg import aliasing, inlining, outlining, testing  # noqa: F401  (the first three register compiler passes)
 from ofg.backends import torch as _torch  # noqa: F401  (registers a mode)
 from ofg.backends.numba.explain import explain
 from ofg.gradients.indexing import inc_subtensor, set_subtensor

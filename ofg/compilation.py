@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-from pytensor.compile.mode import Mode
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 
@@ -15,7 +14,8 @@ _AFTER_STABILIZE = 1.53
 
 
 class Compilation:
-    def __init__(self, mode: Mode) -> None:
+    def __init__(self, fgraph: FunctionGraph) -> None:
+        self.fgraph, mode = fgraph, compat.get_active_mode(fgraph)
         # Inner graphs inherit the mode. Modes are shared between functions, so we ride on a copy.
         self.mode = object.__new__(type(mode))
         self.mode.__dict__.update(mode.__dict__, ofg_compilation=self)
@@ -47,6 +47,11 @@ def current(fgraph: FunctionGraph) -> Compilation | None:
     return getattr(compat.get_active_mode(fgraph), "ofg_compilation", None)
 
 
+def is_outermost(fgraph: FunctionGraph) -> bool:
+    """Whether ofg's passes apply, and this is the function's own graph."""
+    return getattr(current(fgraph), "fgraph", None) is fgraph
+
+
 def was_applied(fgraph: FunctionGraph) -> bool:
     """Like `current`, but also once compiling is over."""
     return hasattr(fgraph, "had_ofg_passes")
@@ -55,4 +60,4 @@ def was_applied(fgraph: FunctionGraph) -> bool:
 def begin(fgraph: Any) -> None:
     fgraph.had_ofg_passes = True
     if current(fgraph) is None:
-        compat.set_active_mode(fgraph, Compilation(compat.get_active_mode(fgraph)).mode)
+        compat.set_active_mode(fgraph, Compilation(fgraph).mode)

@@ -27,11 +27,13 @@ class _Pass(GraphRewriter):
 
 # After the branches of a lazy `ifelse` are set apart, and just before stock fusion takes what is left.
 optdb.register("ofg_loops", _Pass("region:fuse_regions"), "fast_run", "fusion", position=48.95)
+# In every mode, and before stock fuses lookups into its loops.
+optdb.register("ofg_bounds", _Pass("bounds:guard_lookups"), "minimum_compile", position=48.96)
 # Once it is settled which writes are in place.
 optdb.register(
     "ofg_computed_writes", _Pass("computed_writes:fuse_writes"), "fast_run", "fusion", "inplace", position=99
 )
 # Last, once stock has finished each scan's step and has no more use for its own classes.
 optdb.register("ofg_substitutes", _Pass("substitutes:substitute_ops"), "fast_run", position=100.5)
-for _module in ("calling", "view_writes"):
+for _module in ("calling", "unalias", "view_writes"):
     import_after("pytensor.link.numba.dispatch", f"{__name__}.{_module}")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
+import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.utils import InconsistencyError
@@ -14,6 +15,7 @@ from pytensor.tensor.subtensor import IncSubtensor
 
 from ofg import compat
 from ofg.backends.numba.lane_functions import lane_function
+from ofg.backends.numba.scalar_ops import has_hidden_state
 from ofg.backends.numba.source import compile_source
 from ofg.backends.numba.view_writes import WriteSource
 from ofg.gradients.view_writes import Index
@@ -34,6 +36,8 @@ def fuse_writes(fgraph: FunctionGraph) -> None:
         buffer, value, *indices = node.inputs
         source = value.owner
         if source is None or type(source.op) is not Elemwise or len(source.outputs) > 1:
+            continue
+        if has_hidden_state(source.op.scalar_op):
             continue
         # A value that is broadcast into its slice would be computed again for each element.
         fills = value.type.ndim == buffer.type.ndim - sum(isinstance(entry, int) for entry in node.op.idx_list)
@@ -56,7 +60,9 @@ def _compile(op: ComputedWrite, node: Apply, **kwargs: Any) -> tuple[Callable[..
     source = WriteSource(0, writing.inputs[0].type.ndim)
     source.take(Index(writing.op.idx_list, writing.op.n_index_vars), [names[index] for index in writing.inputs[2:]])
     operands = {names[operand]: operand.type.broadcastable for operand in computing.inputs}
-    lines = source.write(operands, "=" if writing.op.set_instead_of_inc else "+=", "compute")
+    # Numba computes in wider types, in which `True + True` is 2. Stock's temporary array would cast that.
+    value = f"np.{np.dtype(computing.outputs[0].type.dtype).type.__name__}(compute({{}}))"
+    lines = source.write(operands, "=" if writing.op.set_instead_of_inc else "+=", value)
     compute, compute_key = lane_function(computing.op.scalar_op, [operand.type.dtype for operand in computing.inputs])
     function, key = compile_source(
         "computed_write", len(names), ["buffer = a0", *lines, "return buffer"], compute=compute

@@ -153,7 +153,7 @@ def exact_product(a: Vector, factor: Operand) -> tuple[Vector, Vector]:
     """The rounded product, and its rounding error."""
     b = a.like(factor)
     product = a * b
-    if a.lanes.has_fma:
+    if a.lanes.target.has_fma:
         return product, a.multiply_add(b, -product)
     half = _format(a)[0] // 2 + 1
     a_head, b_head = ((v.bits >> half << half).view(v.dtype) for v in (a, b))

@@ -1,10 +1,7 @@
-"""The words through which a kernel and its caller talk, and the processor that the kernel is made for."""
+"""The words through which a kernel and its caller talk."""
 
-from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
 
-from numba.core.registry import cpu_target
 from pytensor.scalar.basic import ScalarOp
 
 from ofg.backends.numba.plan import Compute, Plan, Step, Sweep
@@ -35,26 +32,3 @@ class Frame:
         self.arguments, self.results = starts[: len(plan.argument_ranks)], starts[len(plan.argument_ranks) :]
         self.lane_functions = {signature: end + position for position, signature in enumerate(by_lane)}
         self.size = end + len(by_lane)
-
-
-@dataclass(frozen=True)
-class Target:
-    triple: str
-    cpu: str
-    features: str
-
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
-
-    @property
-    def register_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
-
-    @property
-    def has_fma(self) -> bool:
-        return self.has("fma") or self.triple.startswith(("aarch64", "arm64"))
-
-
-@cache
-def numba_target() -> Target:
-    return Target(*cpu_target.target_context.codegen().magic_tuple())

@@ -1,6 +1,6 @@
 """Which nodes a region can hold, and why it cannot hold the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -20,10 +20,10 @@ from pytensor.tensor.subtensor import (
 from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
 
 from ofg.backends.numba.plan import Combine
-from ofg.backends.numba.scalar_ops import vector_form
+from ofg.backends.numba.scalar_ops import has_hidden_state, vector_form
 from ofg.gradients import view_writes
 from ofg.gradients.view_writes import IncViews, Index, Scatter, operands_by_write
-from ofg.graphs import dtype_of
+from ofg.graphs import core_op, dtype_of
 
 REDUCTIONS: dict[type, Combine] = {Sum: "add", Prod: "multiply", Max: "max", Min: "min", AnyOf: "max", All: "min"}
 _VIEWS = (DimShuffle, Subtensor, Split, Alloc, SpecifyShape, Shape_i)
@@ -31,7 +31,8 @@ LOOKUPS = (AdvancedSubtensor, AdvancedIncSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor, IncViews)
 
 _DTYPES = {*discrete_dtypes, "float32", "float64"}
-_MAX_NODE_INPUTS = 200
+# Each array that a kernel reads or keeps for later takes room on its stack, which must stay under 64 KB.
+MAX_LIVE = 200
 # Flattening is a copy in a region, and mostly free outside. Up to this size, that is better than ending the region.
 _MAX_FLATTENED = 1024
 
@@ -53,14 +54,21 @@ def is_uniform(variable: Variable) -> bool:
     return all(getattr(variable.type, "broadcastable", ()))
 
 
+def n_live(variables: Iterable[Variable]) -> float:
+    """An array of more than two axes counts more, for its lengths and strides."""
+    return sum(max(getattr(variable.type, "ndim", 0) / 2, 1) for variable in variables)
+
+
 def refusal(node: Apply) -> str | None:
     """Why no region can hold this node, whatever is around it."""
     if (rule := _RULES.get(type(node.op))) is None:
         return "it is not elementwise work, a reduction, a join or an indexing"
     if node.op.destroy_map:
         return "it works in place"
-    if len(node.inputs) > _MAX_NODE_INPUTS:
-        return f"it has more than {_MAX_NODE_INPUTS} inputs"
+    if n_live([*node.inputs, *node.outputs]) > MAX_LIVE:
+        return "it has too many inputs or outputs for one loop"
+    if has_hidden_state(core_op(node)):
+        return "its scalar op has settings that `==` ignores"
     numbers = number_inputs(node)
     if any(dtype_of(variable) == "uint64" and not isinstance(variable, Constant) for variable in numbers):
         return "an index is a uint64"

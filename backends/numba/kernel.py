@@ -11,29 +11,31 @@ from ofg.backends.numba import layout, transfers
 from ofg.backends.numba.combining import identity
 from ofg.backends.numba.frame import Frame
 from ofg.backends.numba.integers import evaluate_numbers
-from ofg.backends.numba.machine import CELL, Code, Int, Integer, Variable, define_function, dot
+from ofg.backends.numba.machine import CELL, Code, Int, Integer, Scratch, Variable, define_function, dot
 from ofg.backends.numba.memory import Memory
 from ofg.backends.numba.plan import Buffer, Lookup, Operand, Phase, Place, Plan, Problem, Sweep
 from ofg.backends.numba.steps import Steps
 from ofg.backends.numba.streams import runs_of
 from ofg.backends.numba.sweeps import SweepCells, SweepEmitter, emit_scalar_sweep, vector_lanes
+from ofg.backends.numba.target import Target
 
 
-def emit_kernel(plan: Plan, name: str) -> ir.Module:
+def emit_kernel(plan: Plan, name: str, target: Target) -> ir.Module:
     """`name(frame, run)` returns a status. Unless `run`, it stops once it has written the shapes of its results."""
     module = ir.Module(name)
-    define_function(module, name, 2, lambda code, frame, run: _Kernel(plan, code, frame).emit(run))
+    define_function(module, name, 2, lambda code, frame, run: _Kernel(plan, target, code, frame).emit(run))
     return module
 
 
 class _Kernel:
-    def __init__(self, plan: Plan, code: Code, frame_address: Int) -> None:
+    def __init__(self, plan: Plan, target: Target, code: Code, frame_address: Int) -> None:
         self.plan, self.code, self.frame, self.frame_address = plan, code, Frame(plan), frame_address
-        self.wide = vector_lanes(code)
+        self.wide = vector_lanes(code, target)
         self.single = self.wide.on(code, 1)
         self.status, self.exit = Variable(code, 0), code.builder.append_basic_block("exit")
         self.blocks = Memory(plan, self.single, self.frame, frame_address, self._refuse_if)
         self.memory = self.blocks.placed
+        self.sweep_scratch_size = 0  # sweeps run one at a time, and share theirs
 
     def emit(self, run: Int) -> Integer:
         plan, code = self.plan, self.code
@@ -46,19 +48,32 @@ class _Kernel:
         with code.when(run == 0):
             code.give(0)
 
+        # The allocation of the scratch runs first, but is written last, when its size is known.
+        builder, own, self.sweep_scratch = code.builder, Variable(code, 0), Variable(code, 0)
+        allocation, phases = builder.block, builder.append_basic_block("phases")
+        builder.position_at_end(phases)
+        code.scratch = Scratch(own.get())
+        self._run_phases()
+        builder.branch(self.exit)
+
+        builder.position_at_end(allocation)
+        own.set(self.blocks.scratch(code.scratch.size + self.sweep_scratch_size))
+        self.sweep_scratch.set(own.get() + code.scratch.size)
+        builder.branch(phases)
+
+        builder.position_at_end(self.exit)
+        self.blocks.release()
+        return self.status.get()
+
+    def _run_phases(self) -> None:
         self.blocks.place_wholes(self.numbers)
         touched: set[int] = set()
-        for phase in plan.phases:
-            new = [i for i in phase.buffers if i not in touched and plan.buffers[i].place is not Place.TILE]
+        for phase in self.plan.phases:
+            new = [i for i in phase.buffers if i not in touched and self.plan.buffers[i].place is not Place.TILE]
             late = self._filled_late(phase, new)
             self._fill(position for position in new if position not in late)
             self._run_phase(phase, late)
             touched.update(new)
-
-        code.builder.branch(self.exit)
-        code.builder.position_at_end(self.exit)
-        self.blocks.release()
-        return self.status.get()
 
     def _stop_unless_zero(self, status: Integer) -> None:
         with self.code.when(status != 0, likely=False):
@@ -133,7 +148,7 @@ class _Kernel:
         blocks = layout.tile_blocks(code, {dim: extents[dim] for dim in phase.tiled}, inner, lane_dim)
         tiles = [position for position in phase.buffers if self.plan.buffers[position].place is Place.TILE]
         self.blocks.place_tiles({i: self._tile_shape(self.plan.buffers[i], blocks) for i in tiles}, lane_dim)
-        tables = [code.stack(CELL * SweepCells(sweep).size, CELL) for sweep in phase.sweeps]
+        tables = [code.scratch.take(CELL * SweepCells(sweep).size) for sweep in phase.sweeps]
         for sweep, table in zip(phase.sweeps, tables, strict=True):
             self._forget_sums(sweep, table, in_tiles=False)
 
@@ -182,9 +197,11 @@ class _Kernel:
                 reach = address + itemsize + dot([n - 1 for n in box], [code.max(stride, 0) for stride in strides])
                 self._fill_up_to(operand.buffer, filled[operand.buffer], code.min(reach, self._end(operand.buffer)))
 
-        def define(*given: Any) -> None:
-            SweepEmitter(self.plan, sweep, self.frame, *given).emit()
+        def define(code: Code, table: Int, frame_address: Int, scratch: Int) -> None:
+            code.scratch = Scratch(scratch)
+            lanes = vector_lanes(code, self.wide.target, sweep)
+            SweepEmitter(self.plan, sweep, self.frame, lanes, table, frame_address).emit()
+            self.sweep_scratch_size = max(self.sweep_scratch_size, code.scratch.size)
 
-        self._stop_unless_zero(
-            code.call_shared(f"sweep_{self.plan.sweeps.index(sweep)}", define, table, self.frame_address)
-        )
+        name = f"sweep_{self.plan.sweeps.index(sweep)}"
+        self._stop_unless_zero(code.call_shared(name, define, table, self.frame_address, self.sweep_scratch.get()))

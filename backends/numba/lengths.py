@@ -57,10 +57,11 @@ class Lengths:
             number = self._equal_to[number]
         return number
 
-    def is_like(self, value: Number, target: Number) -> bool:
-        """Whether the two are checked to be equal, or are lengths of the same slice, as in a slice's gradient."""
-        leader, (name, _, *bounds) = self.leader(value), self.formulas[target]
-        return leader == self.leader(target) or any(
-            name == other[0] == "count" and list(other[2:]) == bounds and self.leader(number) == leader
-            for number, other in enumerate(self.formulas)
-        )
+    def are_equal(self, a: Number, b: Number) -> bool:
+        """Whether the two are checked to be equal, or are the lengths of one slice of axes that are."""
+        return not self._spellings(a).isdisjoint(self._spellings(b))
+
+    def _spellings(self, number: Number) -> set[Any]:
+        leader = self.leader(number)
+        counts = (f for other, f in enumerate(self.formulas) if f[0] == "count" and self.leader(other) == leader)
+        return {leader, *((self.leader(length), *bounds) for _, length, *bounds in counts)}

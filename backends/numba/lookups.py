@@ -31,7 +31,7 @@ def checked_positions(indexing: Indexing, n: Integer, capacity: int) -> Int:
             index.store(positions + i * CELL)
         return code.select((signs.get() < 0).any(), Problem.INDEX.status, 0)
 
-    positions, source = lanes.code.stack(capacity * CELL), Reader(run, n, capacity, may_broadcast=False).address
+    positions, source = lanes.code.scratch.take(capacity * CELL), Reader(run, n, capacity, may_broadcast=False).address
     name = f"positions_{run.dtype.name}_{lanes.width}"
     run.stop_unless_zero(lanes.code.call_shared(name, define, positions, source, n, indexing.length))
     return positions

@@ -13,6 +13,7 @@ from numba.core import cgutils
 
 WORD = ir.IntType(64)
 CELL = 8  # bytes in a word
+CACHE_LINE = 64
 
 type Integer = Int | int
 
@@ -80,8 +81,21 @@ class Variable:
         self._builder.store(as_value(number), self._pointer)
 
 
+class Scratch:
+    """Hands out consecutive parts of a block of working memory, whose size is known once the code is complete."""
+
+    def __init__(self, address: Int) -> None:
+        self._address, self.size = address, 0
+
+    def take(self, n_bytes: int) -> Int:
+        start, self.size = self.size, self.size + (n_bytes + CACHE_LINE - 1 & -CACHE_LINE)
+        return self._address + start
+
+
 class Code:
     """Where instructions go: the end of one function."""
+
+    scratch: Scratch  # in the functions that need any
 
     def __init__(self, builder: Any) -> None:
         self.builder = builder
@@ -119,7 +133,7 @@ class Code:
         function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         self.builder.call(function, [pointer, flag(0), flag(2), flag(1)])  # data, to be read, into the second cache
 
-    def stack(self, n_bytes: Any, align: Any = 64) -> Int:
+    def stack(self, n_bytes: Any, align: Any = CACHE_LINE) -> Int:
         with self.builder.goto_entry_block():
             room = self.builder.alloca(ir.ArrayType(ir.IntType(8), n_bytes))
             room.align = align

@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ofg.backends.numba.frame import Frame, numba_target
+from ofg.backends.numba.frame import Frame
 from ofg.backends.numba.layout import product
-from ofg.backends.numba.machine import CELL, Int, Integer, Variable, as_value
+from ofg.backends.numba.machine import CACHE_LINE, CELL, Int, Integer, Variable, as_value
 from ofg.backends.numba.plan import Buffer, Place, Plan, Problem
 from ofg.backends.numba.vectors import Lanes
 
-_ALIGNMENT = 64
 _HUGE_BLOCK = 2**22  # bytes, from which NumPy too asks for huge pages
 _LARGEST_ARRAY = 2**48  # elements, so that no sum of sizes in bytes can overflow
 
@@ -59,12 +58,16 @@ class Memory:
     ) -> None:
         self._plan, self._single, self._code = plan, single, single.code
         self._frame, self._frame_address, self._refuse_if = frame, frame_address, refuse_if
-        self._temporaries, self._tiles = Variable(single.code, 0), Variable(single.code, 0)
+        self._temporaries, self._tiles, self._scratch = (Variable(single.code, 0) for _ in range(3))
         self.placed: dict[int, Placed] = {}
 
     def release(self) -> None:
-        for block in (self._temporaries, self._tiles):
+        for block in (self._temporaries, self._tiles, self._scratch):
             self._code.call_external("free", block.get())
+
+    def scratch(self, n_bytes: int) -> Int:
+        """From the heap, since it grows with the operands and some threads have small stacks."""
+        return self._replace(self._scratch, n_bytes)
 
     def checked_size(self, shape: Sequence[Integer]) -> Integer:
         builder, size, too_big = self._code.builder, self._code.int(1), self._code.int(False)
@@ -96,7 +99,7 @@ class Memory:
             address, size = code.read(frame, self._frame.results[buffer.position]), product(shape)
             self._prefer_huge_pages(address, size * _itemsize(buffer))
             return Placed(address, _c_strides(buffer, shape), size)
-        address = code.stack(CELL, CELL)
+        address = code.scratch.take(CELL)
         if buffer.place is Place.NUMBER:
             code.write(address, 0, numbers[buffer.position])
         elif buffer.place is Place.LITERAL:
@@ -121,20 +124,23 @@ class Memory:
         """Replace the block by one that holds these buffers, and give their addresses."""
         if not shapes:
             return {}
-        code, offsets = self._code, dict[int, Integer]()
+        offsets = dict[int, Integer]()
         end: Integer = 0
         for position, shape in shapes.items():
             offsets[position] = end
             # A cache line apart at least, so that buffers of a round size do not compete for the same cache sets.
-            end = (end + self.checked_size(shape) * _itemsize(self._plan.buffers[position]) + _ALIGNMENT) & -_ALIGNMENT
-        code.call_external("free", block.get())
-        block.set(address := code.call_external("malloc", end + _ALIGNMENT))
-        self._refuse_if(address == 0, Problem.MEMORY)
-        self._prefer_huge_pages(address, end)
-        start = (address + (_ALIGNMENT - 1)) & -_ALIGNMENT
+            end = (end + self.checked_size(shape) * _itemsize(self._plan.buffers[position]) + CACHE_LINE) & -CACHE_LINE
+        start = self._replace(block, end)
         return {position: start + offset for position, offset in offsets.items()}
 
+    def _replace(self, block: Variable, n_bytes: Integer) -> Int:
+        self._code.call_external("free", block.get())
+        block.set(address := self._code.call_external("malloc", n_bytes + CACHE_LINE))
+        self._refuse_if(address == 0, Problem.MEMORY)
+        self._prefer_huge_pages(address, n_bytes)
+        return (address + (CACHE_LINE - 1)) & -CACHE_LINE
+
     def _prefer_huge_pages(self, address: Int, n_bytes: Integer) -> None:
-        if "linux" in numba_target().triple and isinstance(n_bytes, Int):
+        if "linux" in self._single.target.triple and isinstance(n_bytes, Int):
             with self._code.when(n_bytes >= _HUGE_BLOCK, likely=False):
                 self._code.call_external("madvise", address & -mmap.PAGESIZE, n_bytes, mmap.MADV_HUGEPAGE)

@@ -4,6 +4,7 @@ Numba would optimize and compile the kernel again for each function that it is l
 each layout of the arguments. As an object file it is compiled once, at a low level of optimization.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from hashlib import sha256
@@ -17,12 +18,13 @@ from numba.core.compiler_lock import global_compiler_lock
 from pytensor import config
 from pytensor.link.numba.cache import NUMBA_CACHE_PATH
 
-from ofg.backends.numba.frame import numba_target
+from ofg.backends.numba.frame import Frame, signature_of
 from ofg.backends.numba.kernel import emit_kernel
-from ofg.backends.numba.plan import Compute, Plan, Step
+from ofg.backends.numba.plan import Compute, Plan, Step, Sweep
 from ofg.backends.numba.scalar_ops import structure_of
+from ofg.backends.numba.target import Target, numba_target
 
-_loaded: dict[str, Any] = {}  # the code of a kernel lasts as long as its entry here
+_loaded: set[str] = set()
 
 
 @cache
@@ -33,34 +35,33 @@ def _version() -> str:
 
 
 def kernel_name(plan: Plan) -> str:
-    def described(step: Step) -> Any:
-        action = step.action
-        return (structure_of(action.op), action.steps, step.dtype) if isinstance(action, Compute) else step
+    """A hash of all that the emitter reads."""
+    cells = Frame(plan).lane_functions
 
-    sweeps = [[(replace(s, steps=()), *map(described, s.steps)) for s in phase.sweeps] for phase in plan.phases]
-    rest = replace(plan, phases=tuple(replace(phase, sweeps=()) for phase in plan.phases))
-    return "ofg_" + sha256(repr((_version(), rest, sweeps)).encode()).hexdigest()
+    def described(sweep: Sweep, step: Step) -> Any:
+        if not isinstance(step.action, Compute):
+            return step
+        # Of an op without a vector form, a kernel knows only which of the frame's functions to call.
+        op = cells.get(signature_of(sweep, step)) or structure_of(step.action.op)
+        return op, step.action.steps, step.dtype
 
-
-@cache
-def target_machine() -> Any:
-    target = numba_target()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
-    )
+    sweeps = [(replace(sweep, steps=()), [described(sweep, step) for step in sweep.steps]) for sweep in plan.sweeps]
+    phases = [(phase.tiled, len(phase.sweeps)) for phase in plan.phases]
+    return "ofg_" + sha256(repr((_version(), replace(plan, phases=()), phases, sweeps)).encode()).hexdigest()
 
 
 @cache
-def _linker() -> Any:
-    return llvm.create_lljit_compiler(use_jit_link=True)
+def _engine() -> Any:
+    """MCJIT, which Numba uses too. llvmlite's newer linker is missing on Windows."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), numba_target().machine())
 
 
-def optimized_module(plan: Plan, name: str) -> Any:
-    module = llvm.parse_assembly(str(emit_kernel(plan, name)))
-    module.triple, module.data_layout = numba_target().triple, str(target_machine().target_data)
+def optimized_module(plan: Plan, name: str, target: Target) -> Any:
+    module, machine = llvm.parse_assembly(str(emit_kernel(plan, name, target))), target.machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The vectors are explicit already. What is needed is to merge the work that two functions share.
-    passes = llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=1))
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     passes.getModulePassManager().run(module, passes)
     return module
 
@@ -72,13 +73,15 @@ def _object_code(plan: Plan, name: str) -> bytes:
         stored = path.read_bytes()
         if stored[:32] == sha256(stored[32:]).digest():
             return stored[32:]
-    code = target_machine().emit_object(optimized_module(plan, name))
+    code = numba_target().machine().emit_object(optimized_module(plan, name, numba_target()))
     if config.numba__cache:
         # Not a temporary file, which only its owner could read.
         with TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             draft.write_bytes(sha256(code).digest() + code)
-            draft.replace(path)  # atomic, so that other processes see all of it or none
+            # Atomic, so that other processes see all of it or none. Windows refuses while one reads its own copy.
+            with suppress(PermissionError):
+                draft.replace(path)
     return code
 
 
@@ -87,7 +90,8 @@ def load_kernel(plan: Plan) -> str:
     """The name under which Numba's code can call the kernel."""
     name = kernel_name(plan)
     if name not in _loaded:
-        library = llvm.JITLibraryBuilder().add_object_img(_object_code(plan, name)).add_current_process()
-        _loaded[name] = library.export_symbol(name).link(_linker(), name)
-        llvm.add_symbol(name, _loaded[name][name])
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(_object_code(plan, name)))
+        _engine().finalize_object()
+        llvm.add_symbol(name, _engine().get_function_address(name))
+        _loaded.add(name)
     return name

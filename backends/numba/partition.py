@@ -8,28 +8,48 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.subtensor import IncSubtensor
 from pytensor.tensor.type import discrete_dtypes
 
-from ofg.backends.numba.fusible import LOOKUPS, WRITES, is_uniform, is_view, number_inputs, refusal
+from ofg.backends.numba.fusible import (
+    LOOKUPS,
+    MAX_LIVE,
+    WRITES,
+    is_literal,
+    is_uniform,
+    is_view,
+    n_live,
+    number_inputs,
+    refusal,
+)
 from ofg.backends.numba.gains import gains
 from ofg.backends.numba.translate import Translation
+from ofg.gradients.known_lengths import known_lengths
 from ofg.graphs import dtype_of, is_zeros
 
-# A run stops growing at either. LLVM's time grows faster than a loop's length, and Numba allows 1,000 arguments.
-MAX_OPERANDS, _MAX_ARGUMENTS = 2000, 700
+MAX_OPERANDS = 2000  # in one run, since LLVM's time grows faster than a loop's length
 
 
 class Partition:
-    def __init__(self, nodes: Sequence[Apply], outputs: Sequence[Variable]) -> None:
+    def __init__(self, fgraph: FunctionGraph) -> None:
+        nodes, outputs = fgraph.toposort(), fgraph.outputs
         self._nodes = nodes
         self.fusible = {node for node in nodes if refusal(node) is None}
         self._leave_numbers()
-        self._leave_writes(outputs)
+        self._leave_writes(fgraph)
         # The variables that a node reads, looking through the views that its region would copy.
         self.sources: dict[Apply, list[Variable]] = {}
         for node in nodes:
             self.sources[node] = list(dict.fromkeys(v for given in node.inputs for v in self.through_views(given)))
+        # The nodes other than views that read each variable, with None for the graph's caller.
+        self.readers: dict[Variable, list[Apply | None]] = defaultdict(list)
+        for node in (node for node in nodes if not self.is_view(node)):
+            for source in self.sources[node]:
+                self.readers[source].append(node)
+        for source in (source for output in outputs for source in self.through_views(output)):
+            self.readers[source].append(None)
 
     def through_views(self, variable: Variable) -> list[Variable]:
         return self.sources[variable.owner] if self.is_view(variable.owner) else [variable]
@@ -47,14 +67,16 @@ class Partition:
                 stack.extend(v for v in node.inputs if is_uniform(v) and dtype_of(v) in discrete_dtypes)
         self.fusible -= seen
 
-    def _leave_writes(self, outputs: Sequence[Variable]) -> None:
+    def _leave_writes(self, fgraph: FunctionGraph) -> None:
         """Keep a write only where it cannot broadcast at run time, and stock would not simply work in place."""
         if not any(isinstance(node.op, (*WRITES, *LOOKUPS)) for node in self.fusible):
             return
-        whole = Translation([], [node for node in self._nodes if node in self.fusible], outputs)
+        whole = Translation([], [node for node in self._nodes if node in self.fusible], fgraph.outputs)
         whole.trust_static_shapes()
-        self.fusible -= {node for node, value, target in whole.assumed if not whole.lengths.is_like(value, target)}
-        uses = Counter([*outputs, *(variable for node in self._nodes for variable in node.inputs)])
+        unproven = {node for node, value, target in whole.assumed if not whole.lengths.are_equal(value, target)}
+        known = known_lengths(fgraph)
+        self.fusible -= {node for node in unproven if not (isinstance(node.op, IncSubtensor) and known.fills(node))}
+        uses = Counter([*fgraph.outputs, *(variable for node in self._nodes for variable in node.inputs)])
         for node in (node for node in self._nodes if isinstance(node.op, WRITES) and not is_zeros(node.inputs[0])):
             base = node.inputs[0]
             is_fresh = base.owner in self.fusible and not self.is_view(base.owner) and uses[base] == 1
@@ -103,12 +125,17 @@ class Partition:
         return taken
 
     def _cut(self, run: Sequence[Apply]) -> Iterator[list[Apply]]:
-        part, size, arguments = dict[Apply, None](), 0, set[Variable]()
+        """The run in parts that each fit one kernel."""
+        part, size, loaded = dict[Apply, None](), 0, set[Variable]()
+        pending = Counter[Variable]()  # for each value of the part, the readers still to come
         for node in run:
-            if size >= MAX_OPERANDS or len(arguments) >= _MAX_ARGUMENTS:
+            arrays = {variable for variable in node.inputs if not is_literal(variable)}
+            if size >= MAX_OPERANDS or n_live({*loaded, *pending, *arrays}) > MAX_LIVE:
                 yield list(part)
-                part, size, arguments = {}, 0, set()
+                part, size, loaded, pending = {}, 0, set(), Counter()
             part[node] = None
             size += len(self.sources[node])
-            arguments.update(source for source in self.sources[node] if source.owner not in part)
+            loaded.update(variable for variable in arrays if variable.owner not in part)
+            pending.update({output: len(self.readers[output]) for output in node.outputs})
+            pending -= Counter(self.sources[node])
         yield list(part)

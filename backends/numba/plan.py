@@ -5,8 +5,10 @@ cuts some dimensions into tiles and runs its sweeps on one tile at a time, so wh
 stays in cache. Everything refers to everything else by position.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate
 from typing import Any, Literal
 
 from pytensor.scalar.basic import ScalarOp
@@ -139,6 +141,23 @@ class Sweep:
     operands: tuple[Operand, ...]
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]
+
+    @property
+    def most_live(self) -> int:
+        """The most values that the body holds at once. What may repeat is held throughout, and stores come last."""
+        starts, ends = list(range(len(self.steps))), list(range(len(self.steps)))
+        for position, step in enumerate(self.steps):
+            match step.action:
+                case Compute(_, sources):
+                    for source in sources:
+                        ends[source] = max(ends[source], position)
+                case Load(operand) if self.operands[operand].may_repeat:
+                    starts[position], ends[position] = 0, len(self.steps)
+        for store in self.stores:
+            ends[store.step] = len(self.steps)
+        changes = Counter(starts)
+        changes.subtract(end + 1 for end in ends)
+        return max(accumulate(changes[position] for position in range(len(self.steps))), default=0)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The op that stands for a fused region, and the compiler pass that puts it into a graph."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from pytensor.graph.basic import Apply, Variable
@@ -8,7 +7,6 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import general_toposort
 
 from ofg import compat
-from ofg.backends.numba.bounds import guard_lookups
 from ofg.backends.numba.fusible import is_literal
 from ofg.backends.numba.intermediates import remove_intermediates
 from ofg.backends.numba.partition import Partition
@@ -34,25 +32,16 @@ def fuse_regions(fgraph: FunctionGraph) -> None:
     compat.open_fusible_stock_ops(fgraph)
     unroll_short_axes(fgraph)
     remove_intermediates(fgraph)
-    nodes = fgraph.toposort()
-    partition = Partition(nodes, fgraph.outputs)
-    readers: dict[Variable, list[Apply | None]] = defaultdict(list)
-    for node in (node for node in nodes if not partition.is_view(node)):
-        for source in partition.sources[node]:
-            readers[source].append(node)
-    for source in (source for output in fgraph.outputs for source in partition.through_views(output)):
-        readers[source].append(None)
-
+    partition = Partition(fgraph)
     made: dict[Variable, Variable] = {}
     for run in partition.runs():
         members = set(run)
-        outputs = [v for node in run for v in node.outputs if not members.issuperset(readers[v])]
+        outputs = [v for node in run for v in node.outputs if not members.issuperset(partition.readers[v])]
         sources = dict.fromkeys(v for node in run for v in partition.sources[node] if v.owner not in members)
         inputs = [v for v in sources if not is_literal(v)]
         made |= zip(outputs, _region(inputs, outputs).make_node(*inputs).outputs, strict=True)
     if made:
         replace_outputs(fgraph, _redirected(fgraph.outputs, made), reason="ofg_loops")
-    guard_lookups(fgraph)
 
 
 def _redirected(outputs: Sequence[Variable], made: dict[Variable, Variable]) -> list[Variable]:

@@ -14,6 +14,7 @@ from pytensor.scalar.loop import ScalarLoop
 
 from ofg.backends.numba import elementary, special
 from ofg.backends.numba.vectors import BOOL, Slot, Vector, maximum, minimum, where
+from ofg.graphs import is_stock
 
 type VectorForm = Callable[..., Any]
 
@@ -161,6 +162,16 @@ def _iterate(op: ScalarLoop, update: VectorForm, n_steps: Vector, *operands: Vec
         going = active.get() & (remaining.get() > 0)
         active.set(going & ~results[-1] if op.is_while else going)
     return [slot.get() for slot in state]
+
+
+def has_hidden_state(op: Any) -> bool:
+    """Whether a scalar op may equal one that computes something else, since by default only their classes are compared.
+
+    Stock compiles each node by itself, and so gets away with that. Our code for equal ops is shared.
+    """
+    if type(op) in _WITH_GRAPH:
+        return any(has_hidden_state(node.op) for node in op.fgraph.apply_nodes)
+    return type(op).__eq__ is ScalarOp.__eq__ and not is_stock(op) and bool(vars(op).keys() - {"name"})
 
 
 def structure_of(op: Any) -> Hashable:

@@ -46,7 +46,9 @@ def _on_numbers(step: Any) -> FunctionGraph:
     for node in step.toposort():
         operands = list(map(number, node.inputs))
         results = operands if isinstance(node.op, _TRANSPARENT) else core_op(node).make_node(*operands).outputs
-        numbers |= zip(node.outputs, results, strict=True)
+        # Numba computes in wider types, in which `True + True` is 2. Stock's 0-d arrays would cast that.
+        casts = (ps.Cast(result.type).make_node(result) for result in results)
+        numbers |= zip(node.outputs, (cast.outputs[0] for cast in casts), strict=True)
     return FunctionGraph(list(map(number, step.inputs)), list(map(number, step.outputs)), clone=False)
 
 

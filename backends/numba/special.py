@@ -88,7 +88,7 @@ def gammaln(x: Vector) -> Vector:
     def small() -> Vector:
         # gammaln(1 + t) has zeros at t = 0 and 1. Below 1 / 2, gammaln(x) = gammaln(1 + x) - log(x).
         t = where(x < 0.5, x, x - 1)
-        zeros = t.multiply_add(t, -t) if x.lanes.has_fma else t * (t - 1)
+        zeros = t.multiply_add(t, -t) if x.lanes.target.has_fma else t * (t - 1)
         near = zeros / _ratio(t + 0.5, fitted.GAMMALN).multiply_add(t, 1 / np.euler_gamma) + 0
         return patched(near, x < 0.5, lambda: near - log(x), is_rare=False)
 

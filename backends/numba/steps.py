@@ -34,8 +34,8 @@ class Steps:
     def dividers(self, runs: Sequence[Run]) -> dict[int, Callable[[Vector, Vector], Vector]]:
         """For each step that divides by what may not change along this run, a way to do it by multiplying."""
         steps, found = self.sweep.steps, {}
-        for position, step in enumerate(steps):
-            if isinstance(step.action, Compute) and type(step.action.op) is ps.TrueDiv and self.lanes.has_fma:
+        for position, step in enumerate(steps if self.lanes.target.has_fma else ()):
+            if isinstance(step.action, Compute) and type(step.action.op) is ps.TrueDiv:
                 divisor = steps[step.action.steps[1]].action
                 if isinstance(divisor, Load) and self.sweep.operands[divisor.operand].may_repeat:
                     found[position] = divisor.operand, step.dtype
@@ -75,9 +75,9 @@ class Steps:
                     values.append(load(operand))
                 case Pick(source, output):
                     values.append(values[source][output])
-                case Compute(ps.Log(), (base,)) if base in bases and step.dtype == "float64":
+                case Compute(op, (base,)) if type(op) is ps.Log and base in bases and step.dtype == "float64":
                     values.append(elementary.log_of_base(values[base].astype(step.dtype)))
-                case Compute(ps.Pow(), (base, exponent)) if _is_constant(steps[exponent], -1.5):
+                case Compute(op, (base, exponent)) if type(op) is ps.Pow and _is_constant(steps[exponent], -1.5):
                     values.append(elementary.inverse_root_cubed(values[base].astype(step.dtype)))
                 case Compute(_, positions):
                     signature, operands = signature_of(self.sweep, step), [values[i] for i in positions]
@@ -88,13 +88,13 @@ class Steps:
     def _call_by_lane(self, signature: Signature, operands: Sequence[Vector], n_valid: Integer) -> Vector:
         """Hand one vector of each operand to a scalar function, and leave the rest of the loop in vectors."""
         code, slot = self.lanes.code, self.lanes.width * CELL
-        slots = code.stack(slot * (1 + len(operands)))
+        slots = code.scratch.take(slot * (1 + len(operands)))
         for position, vector in enumerate([self.lanes.constant(0, signature[2]), *operands]):
             vector.store(slots + position * slot)
         function = code.read(self.frame_address, self.frame.lane_functions[signature])
         # Numba's convention: where to return a value, where to describe an exception, then the arguments.
         arguments: list[Integer] = [
-            code.stack(CELL),
+            code.scratch.take(CELL),
             code.read(self.frame_address, Frame.EXCEPTION),
             slots,
             slot,

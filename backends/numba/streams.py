@@ -1,7 +1,7 @@
 """How a sweep reads and writes one operand along a run of its last axis.
 
 The body of a loop only ever loads and stores whole vectors. An operand that is not contiguous along the run
-goes through a buffer on the stack, which is packed before the body and unpacked after it.
+goes through a scratch buffer, which is packed before the body and unpacked after it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,6 @@ import numpy as np
 
 from ofg.backends.numba import transfers
 from ofg.backends.numba.combining import COMBINE, across_lanes, compensated_sum, identity
-from ofg.backends.numba.frame import numba_target
 from ofg.backends.numba.machine import Int, Integer, Variable
 from ofg.backends.numba.plan import Combine, Lookup, Operand, Problem
 from ofg.backends.numba.vectors import Lanes, Slot, Vector
@@ -83,7 +82,7 @@ def runs_of(
 class Reader:
     def __init__(self, run: Run, n: Integer, capacity: int, may_broadcast: bool) -> None:
         lanes, code, dtype, size = run.lanes, run.lanes.code, run.dtype, run.dtype.itemsize
-        self._run, buffer, single = run, code.stack(capacity * size), lanes.on(code, 1)
+        self._run, buffer, single = run, code.scratch.take(capacity * size), lanes.on(code, 1)
         self._mask: Integer | None = None
         if run.lookups:
             source = Variable(code, buffer)
@@ -119,7 +118,7 @@ class Writer:
     def __init__(self, run: Run, n: Integer, capacity: int, combine: Combine) -> None:
         code = run.lanes.code
         self._run, self._n, self._combine = run, n, combine
-        self._buffer = code.stack(capacity * run.dtype.itemsize)
+        self._buffer = code.scratch.take(capacity * run.dtype.itemsize)
         self._is_direct = run.is_dense(n) if combine == "set" and not run.lookups else code.int(False)
         self._address = code.select(self._is_direct, run.address, self._buffer)
 
@@ -152,11 +151,14 @@ class Accumulator:
         lanes, code = run.lanes, run.lanes.code
         self._run, self._n, self._combine, self._state = run, n, combine, state
         # One register, however many a vector has. Folding the terms down to that takes no more operations.
-        width = min(lanes.width, numba_target().register_bytes // run.dtype.itemsize)
+        width = min(lanes.width, lanes.target.register_bytes // run.dtype.itemsize)
         self._partial = Slot(lanes.on(code, width).constant(identity(combine, run.dtype), run.dtype))
         self._is_total = type(run.stride) is int
         if not self._is_total:
-            self._in_register, self._buffer = code.int(run.stride) == 0, code.stack(capacity * run.dtype.itemsize)
+            self._in_register, self._buffer = (
+                code.int(run.stride) == 0,
+                code.scratch.take(capacity * run.dtype.itemsize),
+            )
             self._is_packed = ~(self._in_register | run.is_dense(n))
             self._address = code.select(self._is_packed, self._buffer, run.address)
             with code.when(self._is_packed, likely=False):

@@ -6,27 +6,34 @@ from contextlib import ExitStack
 import numpy as np
 
 from ofg.backends.numba.combining import COMBINE, identity
-from ofg.backends.numba.frame import Frame, numba_target
+from ofg.backends.numba.frame import Frame
 from ofg.backends.numba.layout import Table
 from ofg.backends.numba.lookups import Picked, checked_positions
 from ofg.backends.numba.machine import CELL, Code, Int, Integer, dot
-from ofg.backends.numba.plan import Load, Lookup, Operand, Place, Plan, Step, Store, Sweep
+from ofg.backends.numba.plan import Load, Lookup, Operand, Place, Plan, Store, Sweep
 from ofg.backends.numba.steps import Steps
 from ofg.backends.numba.streams import Accumulator, Reader, Run, Writer, runs_of
+from ofg.backends.numba.target import Target
 from ofg.backends.numba.vectors import Lanes, Slot, where
 
 # Polynomials are long chains of dependent operations, and the processor needs independent ones to stay busy.
 # So a vector is two registers. A body of up to this many steps has registers to spare, and takes four.
 _SHORT_BODY = 16
 _MAX_VECTOR_BYTES = 128
-# Each operand has a buffer on the stack that holds one run. Together they take about this many elements.
+# Values that fit no register spill to the stack. A body whose values would take more than this gets narrower vectors.
+_MAX_LIVE_BYTES = 16 * 1024
+# Each operand has a scratch buffer that holds one run. Together they take about this many elements.
 _BUFFERED = 16_384
 
 
-def vector_lanes(code: Code, steps: Sequence[Step] = ()) -> Lanes:
-    target, floats = numba_target(), [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
+def vector_lanes(code: Code, target: Target, sweep: Sweep | None = None) -> Lanes:
+    steps = sweep.steps if sweep else ()
+    floats = [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
     n_bytes = min(target.register_bytes * (4 if 0 < len(steps) <= _SHORT_BODY else 2), _MAX_VECTOR_BYTES)
-    return Lanes(code, n_bytes // max(floats, default=8), target.has_fma)
+    width, n_live = n_bytes // max(floats, default=8), sweep.most_live if sweep else 0
+    while width > 2 and width * CELL * n_live > _MAX_LIVE_BYTES:
+        width //= 2
+    return Lanes(code, width, target)
 
 
 class SweepCells:
@@ -50,12 +57,11 @@ def emit_scalar_sweep(steps: Steps, runs: Sequence[Run]) -> None:
 
 
 class SweepEmitter:
-    """The body of a function of a table and the frame, which returns a status."""
+    """The body of a function of a table, the frame and scratch memory, which returns a status."""
 
-    def __init__(self, plan: Plan, sweep: Sweep, frame: Frame, code: Code, table: Int, frame_address: Int) -> None:
-        self.plan, self.sweep, self.code, self.cells = plan, sweep, code, SweepCells(sweep)
-        self.table = Table(code, table, len(sweep.dims))
-        self.lanes = vector_lanes(code, sweep.steps)
+    def __init__(self, plan: Plan, sweep: Sweep, frame: Frame, lanes: Lanes, table: Int, frame_address: Int) -> None:
+        self.plan, self.sweep, self.lanes, self.code, self.cells = plan, sweep, lanes, lanes.code, SweepCells(sweep)
+        self.table = Table(self.code, table, len(sweep.dims))
         self.steps = Steps(sweep, self.lanes, frame, frame_address, self._stop_unless_zero)
         self.dtypes = [np.dtype(plan.buffers[operand.buffer].dtype) for operand in sweep.operands]
         self.loaded = [step.action.operand for step in sweep.steps if isinstance(step.action, Load)]

@@ -269,9 +269,7 @@ class Translation:
             target = self._lookup(total, entries)
         else:
             target = self._access(views.indexed(self.lengths, total, self._entries(entries)))
-        # Stock refuses to broadcast at run time only where one vector indexes the first axis.
-        is_strict = node.op.idx_list == (0,) and isinstance(node.op, AdvancedIncSubtensor) and entries[0].ndim == 1
-        value = self._spread(node.inputs[1], target.view.shape, is_written=not is_strict)
+        value = self._spread(node.inputs[1], target.view.shape, is_written=True)
         self._write(target, value, "set" if node.op.set_instead_of_inc else "add")
         return total
 
@@ -289,7 +287,7 @@ class Translation:
                 else:
                     scattered = self._lookup(view, operands)
             target = scattered or self._access(view)
-            self._write(target, self._spread(value, target.view.shape, is_written=not scattered), "add")
+            self._write(target, self._spread(value, target.view.shape, is_written=True), "add")
         return total
 
 

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numpy.typing import DTypeLike
 
 from ofg.backends.numba.machine import Code, Int, Integer, as_value
+from ofg.backends.numba.target import Target
 
 type Operand = Vector | float
 
@@ -33,7 +34,7 @@ class Lanes:
 
     code: Code
     width: int
-    has_fma: bool
+    target: Target
 
     @property
     def builder(self) -> Any:
@@ -151,7 +152,7 @@ class Vector:
     def from_libm(self, name: str) -> "Vector":
         """A function of the C library, on each lane in turn and in float64."""
         code, double, size = self.lanes.code, np.dtype("float64"), 8 * self.lanes.width
-        single, room = self.lanes.on(code, 1), code.stack(size)
+        single, room = self.lanes.on(code, 1), code.scratch.take(size)
         signature = ir.FunctionType(ir.DoubleType(), [ir.DoubleType()])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         self.astype(double).store(room)
@@ -162,7 +163,7 @@ class Vector:
 
     def multiply_add(self, factor: Operand, term: Operand) -> "Vector":
         """`self * factor + term`, rounded once where the processor can."""
-        return self.intrinsic("fma", factor, term) if self.lanes.has_fma else self * factor + term
+        return self.intrinsic("fma", factor, term) if self.lanes.target.has_fma else self * factor + term
 
     def nan_where(self, condition: "Vector") -> "Vector":
         """All bits set is a NaN, so this takes one `or` where a blend is slower."""

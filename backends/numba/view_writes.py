@@ -62,8 +62,8 @@ class WriteSource:
             case Scatter():
                 (self._scatter,) = operands
 
-    def write(self, values: Mapping[str, Sequence[bool]], operator: str = "+=", function: str = "") -> Iterator[str]:
-        """Write a function of the named values, each given with the axes along which it is known to broadcast."""
+    def write(self, values: Mapping[str, Sequence[bool]], operator: str = "+=", formula: str = "{}") -> Iterator[str]:
+        """Write a formula of the named values, each given with the axes along which it is known to broadcast."""
         yield from self._lines
         lengths = [f"{self._target}.shape[{axis}]" for axis in range(self._ndim)]
         places = [f"i{axis}" for axis in range(self._ndim)]
@@ -89,7 +89,7 @@ class WriteSource:
                 name + (_subscript([index(*axis) if axis else 0 for axis in axes]) if axes else ".item()")
                 for name, axes in varying.items()
             )
-            yield "    " * (indent + self._ndim) + f"{target} {operator} {function}({', '.join(elements)})"
+            yield "    " * (indent + self._ndim) + f"{target} {operator} {formula.format(', '.join(elements))}"
 
         pairs = [(axis[0], lengths[axis[1]]) for axes in varying.values() for axis in axes if axis]
         if not pairs:

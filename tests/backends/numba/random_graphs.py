@@ -3,15 +3,19 @@
 As a program, it checks a range of seeds.
 """
 
+import inspect
 import sys
+import warnings
 
+import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import ofg
-from tests.support import PLAIN, compile_graph, loops_of
+from tests.backends.numba.random_extras import EXTRAS, Draw
+from tests.support import PLAIN, loops_of
 
 UNARY = [pt.tanh, pt.sigmoid, pt.softplus, pt.sin, pt.erf, pt.neg, pt.arctan, lambda v: pt.log1p(v * v)]
 BINARY = [
@@ -45,6 +49,8 @@ LAYOUTS = [
     lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
     lambda a: np.flip(np.flip(a).copy()),
     lambda a: np.broadcast_to(a[..., :1], a.shape),
+    lambda a: _unaligned(a, gap=0),
+    lambda a: _unaligned(a, gap=3),
 ]
 SHAPES = {
     1: [(0,), (1,), (7,), (64,), (519,), (4103,)],
@@ -53,7 +59,16 @@ SHAPES = {
 }
 
 
-def check(seed):
+def _unaligned(array, gap):
+    """A copy at an odd address, with this many bytes between elements, as in a field of packed records."""
+    record = np.dtype([("value", array.dtype), ("gap", "u1", gap)])
+    copy = np.zeros(1 + array.size * record.itemsize, "u1")[1:].view(record)["value"].reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def check(seed, extra=None):
+    """`extra` is one of `EXTRAS`, which the seed picks by default."""
     rng = np.random.default_rng(seed)
 
     def pick(options):
@@ -69,7 +84,7 @@ def check(seed):
     pool = [pt.tanh(inputs[0]) * inputs[1], *inputs]
     # An extreme's gradient jumps at ties, which the other precision would break differently.
     reductions = REDUCTIONS if dtype == "float64" else REDUCTIONS[:2]
-    for kind in rng.random(6):
+    for kind in rng.random(pick([2, 4, 6])):
         a, b = pool[0], pick(pool)
         if kind < 0.25:
             reduce = pick(reductions)
@@ -82,36 +97,76 @@ def check(seed):
             pool.insert(0, pick(UNARY)(a) if kind < 0.7 else pick(BINARY)(a, b))
     outputs = [pt.sin(pool[0]).sum(), pick(pool), pt.tanh(pool[1] + inputs[0]).sum(some_axes())]
 
-    def compiled(outputs, mode):
-        gradients = pytensor.grad(outputs[0], inputs, disconnected_inputs="ignore")
-        return compile_graph([*inputs, at], [*outputs, *gradients], mode)
+    short, state = inputs[0].type(), pytensor.shared(np.zeros([0] * rank, dtype))
+    rows = [variable.swapaxes(0, axis) for variable in (pool[0].astype(dtype), inputs[0], short)]
+    draw = Draw(rng, *rows, at, state.swapaxes(0, axis))
+    extras = (extra or pick(EXTRAS))(draw)
+    updates = [(state, new.swapaxes(0, axis)) for new in draw.updates]
 
-    ours, theirs = compiled(ofg.OpFromGraph([*inputs, at], outputs)(*inputs, at), "NUMBA"), compiled(outputs, PLAIN)
+    def compiled(outputs, extra, mode):
+        results = [*outputs, *pytensor.grad(outputs[0], inputs, disconnected_inputs="ignore"), extra]
+        # PyTensor refuses an unaligned array only where it checks its inputs, which samplers turn off.
+        options = {"mode": mode, "updates": updates, "trust_input": True, "on_unused_input": "ignore"}
+        return pytensor.function([*inputs, short, at], results, **options)
+
+    ours = compiled(ofg.OpFromGraph([*inputs, at], outputs)(*inputs, at), extras[0], "NUMBA")
+    theirs = compiled(outputs, extras[1], PLAIN)
     assert loops_of(ours)
-    layouts = [pick(LAYOUTS) for _ in inputs]  # Numba compiles anew for each mix, so a graph keeps one
+    layouts = LAYOUTS if rng.random() < 0.8 else LAYOUTS[:1]
+    if layouts is LAYOUTS:
+        _compile_for_any_layout(ours)
     for shape in SHAPES[rank]:
-        arrays = [
-            layout(rng.normal(size=np.where(pattern, 1, shape)).astype(dtype))
-            for pattern, layout in zip(patterns, layouts, strict=True)
-        ]
-        arrays.append(rng.integers(-shape[axis], max(shape[axis], 1), shape[axis]).astype(at.dtype))
+        n_short = 1 if shape[axis] and rng.random() < 0.5 else max(shape[axis] - 1, 0)
+        shapes = [*(np.where(pattern, 1, shape) for pattern in patterns), (*shape[:axis], n_short, *shape[axis + 1 :])]
+        arrays = [pick(layouts)(rng.normal(size=own).astype(dtype)) for own in shapes]
+        arrays.append(pick(layouts)(rng.integers(-shape[axis], max(shape[axis], 1), shape[axis]).astype(at.dtype)))
+        held = rng.normal(size=shape).astype(dtype)
+        if rng.random() < 0.5:  # the first input is the state, or part of it, and the second is part of the first
+            arrays[0] = pick([held, np.flip(held)] if layouts is LAYOUTS else [held])[...]
+            arrays[1] = arrays[0][tuple(map(slice, shapes[1]))] if layouts is LAYOUTS and held.size else arrays[1]
         for array in arrays:
             array.flags.writeable = False
+        copies = [array.copy() for array in arrays]
+        state.set_value(held)
         try:
             with np.errstate(all="ignore"):
-                expected = theirs(*arrays)
+                expected = [*theirs(*copies), state.get_value()]
         except (ValueError, IndexError):  # the last or the largest of nothing
             assert 0 in shape
             continue
+        state.set_value(held, borrow=True)
+        results = ours(*arrays)
         tolerance = 1e-10 if dtype == "float64" else 1e-3
-        for got, wanted in zip(ours(*arrays), expected, strict=True):
+        for position, (got, wanted) in enumerate(zip([*results, state.get_value()], expected, strict=True)):
+            label = f"{seed=} {shape=} {position=}"
+            assert got.dtype == wanted.dtype, label
+            if wanted is expected[-2] and not wanted.size and not got.size:
+                continue  # a scan over no rows cannot tell their shape
+            assert got.shape == wanted.shape, label
+            own = tolerance * (got.dtype.kind == "f")
             scale = np.abs(np.nan_to_num(wanted)).max(initial=1)
-            assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale, err_msg=f"{seed=} {shape=}")
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-            assert not any(np.shares_memory(got, array) for array in arrays)
+            assert_allclose(got, wanted, rtol=own, atol=own * scale, err_msg=label)
+        for array, copy in zip(arrays, copies, strict=True):
+            if not (updates and np.may_share_memory(array, held)):
+                assert_array_equal(array, copy, err_msg=f"{seed=} {shape=}")
+            assert not any(np.shares_memory(result, array) for result in results)
+
+
+def _compile_for_any_layout(function):
+    """Numba would otherwise compile the function anew for each mix of layouts."""
+    types = (
+        numba.types.Array(numba.from_dtype(v.type.numpy_dtype), v.type.ndim, "A", readonly=not given.implicit)
+        for v, given in zip(function.maker.fgraph.inputs, function.maker.inputs, strict=True)
+    )
+    jitted = function.vm.jit_fn
+    takes_a_tuple = inspect.getfullargspec(jitted.py_func).varargs  # as a function that can be cached does
+    jitted.compile((numba.types.Tuple(list(types)),) if takes_a_tuple else tuple(types))
+    jitted.disable_compile()
 
 
 if __name__ == "__main__":
     pytensor.config.cxx = ""  # stock's C code for a maximum over no axis is broken
+    pytensor.config.on_opt_error = "raise"
+    warnings.filterwarnings("ignore", "Numba will use object mode")
     for seed in range(*map(int, sys.argv[1:])):
         check(seed)

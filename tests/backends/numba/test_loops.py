@@ -19,6 +19,7 @@ from examples import defective_circuits
 from ofg.backends.numba import objects, scalar_ops
 from ofg.backends.numba.partition import MAX_OPERANDS
 from ofg.backends.numba.region import Region
+from ofg.backends.numba.target import numba_target
 from ofg.body import Body
 from tests.support import PLAIN, compile_graph, evaluate, fused, loops_of, ops_of, run_python
 
@@ -28,9 +29,9 @@ rng = np.random.default_rng(0)
 def test_value_and_gradient_are_one_loop_of_vector_instructions():
     (region,) = ops_of(defective_circuits.compile_value_and_gradient(defective_circuits.log_likelihood))
     assert [len(sweep.dims) for sweep in region.plan.sweeps] == [0, 1, 0]
-    module = objects.optimized_module(region.plan, "kernel")
+    module = objects.optimized_module(region.plan, "kernel", numba_target())
     assert len(re.findall(r"(fmul|fadd|call) <(4|8|16) x double>", str(module))) > 50
-    assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", objects.target_machine().emit_assembly(module))
+    assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", numba_target().machine().emit_assembly(module))
 
 
 def test_loop_waits_for_an_operand_that_stock_computes():
@@ -148,7 +149,7 @@ def test_division_by_a_repeated_value_is_as_good_as_division(dtype):
 
 def test_the_power_in_the_derivative_of_an_inverse_root_needs_no_logarithm():
     compiled = fused(lambda x: x**-1.5, pt.dvector())
-    assert "llvm.sqrt" in str(objects.optimized_module(loops_of(compiled)[0].plan, "kernel"))
+    assert "llvm.sqrt" in str(objects.optimized_module(loops_of(compiled)[0].plan, "kernel", numba_target()))
     x = np.concatenate([np.exp(rng.uniform(-744, 709, 2000)), [0.0, -0.0, -1, np.inf, -np.inf, np.nan]])
     with np.errstate(all="ignore"):
         assert_allclose(compiled(x), x**-1.5, rtol=3 * 2.0**-52, atol=1e-323)

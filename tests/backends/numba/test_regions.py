@@ -9,7 +9,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.compile.mode import get_mode
 from pytensor.gradient import grad
+from pytensor.graph import vectorize_graph
 from pytensor.tensor.elemwise import DimShuffle
 
 import ofg
@@ -17,6 +19,7 @@ from ofg.backends.numba.fusible import is_literal
 from ofg.backends.numba.memory import temporary_slots
 from ofg.backends.numba.plan import Place
 from tests.backends.numba import random_graphs
+from tests.backends.numba.random_extras import EXTRAS
 from tests.support import PLAIN, compile_enabled, compile_graph, fused, loops_of, ops_of
 
 rng = np.random.default_rng(0)
@@ -55,10 +58,12 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
             assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
 
 
-@settings(max_examples=4, phases=[Phase.generate])
+@pytest.mark.filterwarnings("ignore:Numba will use object mode")
+@pytest.mark.parametrize("extra", EXTRAS)
+@settings(max_examples=2, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
-def test_random_graphs_shapes_and_strides_agree_with_python(seed):
-    random_graphs.check(seed)
+def test_random_graphs_shapes_and_strides_agree_with_python(extra, seed):
+    random_graphs.check(seed, extra)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8", "bool"])
@@ -129,7 +134,7 @@ def test_lookups_and_their_gradients_check_bounds(name):
 
 
 def test_a_scatter_checks_bounds_and_lengths():
-    compiled = fused(lambda x, y, at: pt.exp(x)[at].inc(pt.tanh(y)), x, y, at)
+    compiled = fused(lambda x, y, at: pt.exp(x)[at].inc(pt.tanh(y) * at), x, y, at)
     assert len(ops_of(compiled)) == 1
     with pytest.raises(IndexError, match="out of bounds"):
         compiled([1, 2], [1], [2])
@@ -148,6 +153,29 @@ def test_lookups_check_bounds_whether_or_not_they_are_fused(lookup):
     for indices in ([2, 0], [0, -3]):
         with pytest.raises(IndexError):
             compiled([1, 2], [1, 2], indices)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [get_mode("NUMBA").excluding("ofg_loops"), get_mode("NUMBA").excluding("fusion"), pytensor.Mode("numba", None)],
+    ids=["no regions", "no fusion", "no rewrites"],
+)
+def test_lookups_check_bounds_in_every_numba_mode(mode):
+    compiled = compile_enabled([x, at], [x[at], x[at[::-1]].inc(1)], mode)
+    assert not loops_of(compiled)
+    assert_array_equal(np.concatenate(compiled([1, 2], [1, -2])), [2, 1, 2, 3])
+    with pytest.raises(IndexError):
+        compiled([1, 2], [2, 0])
+
+
+@pytest.mark.parametrize("lookup", [x[at], x[at].inc(1)], ids=["gather", "scatter"])
+def test_batched_lookups_check_bounds(lookup):
+    rows = pt.lmatrix()
+    batched = vectorize_graph(lookup, {x: M, at: rows})
+    compiled, inside = compile_enabled([M, rows], batched, "NUMBA"), (rng.normal(size=(4, 2)), [[0, -2]] * 4)
+    assert_array_equal(compiled(*inside), compile_graph([M, rows], batched, PLAIN)(*inside))
+    with pytest.raises(IndexError):
+        compiled(inside[0], [[0, 2]] * 4)
 
 
 def test_bad_positions_and_sizes_raise():

@@ -3,6 +3,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from pytensor.compile.mode import get_mode
 from pytensor.gradient import grad
 from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
@@ -55,3 +56,10 @@ def test_a_scalar_scan_agrees_with_python_and_keeps_its_inputs(build):
 def test_a_scan_over_vectors_stays_with_stock():
     compiled = compile_enabled([xs, past, rate], scan(lambda x, state, rate: state * rate + x, past), "NUMBA")
     assert [type(op) for op in ops_of(compiled) if isinstance(op, Scan)] == [Scan]
+
+
+def test_each_value_of_a_step_keeps_its_dtype():
+    counts = scan(lambda x, total, rate: total + ((x > 0) + (x > rate)), past[0])
+    compiled = compile_enabled([xs, past, rate], counts, get_mode("NUMBA").excluding("fusion"))
+    assert ScalarScan in map(type, ops_of(compiled))
+    assert_allclose(compiled([2, 0.5, -1], [0], 1), [1, 2, 2])

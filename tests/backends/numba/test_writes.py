@@ -3,9 +3,10 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.gradient import grad
+from pytensor.tensor.subtensor import IncSubtensor
 
 import ofg
-from tests.support import PLAIN, X, compile_enabled, evaluate, ops_of
+from tests.support import PLAIN, REWRITTEN, X, compile_enabled, evaluate, loops_of, ops_of
 
 x, y, M = pt.dvector("x"), pt.dvector("y"), pt.dmatrix("M")
 
@@ -54,3 +55,42 @@ def test_an_index_out_of_range_raises():
     for outside in (2, -3):
         with pytest.raises(IndexError):
             compiled(X, [outside])
+
+
+@pytest.mark.parametrize(("dtype", "total"), [("bool", 1), ("int8", -56), ("uint8", 200)])
+@pytest.mark.parametrize("write", ["set", "inc"])
+def test_a_computed_value_takes_its_own_dtype_before_it_lands(write, dtype, total):
+    p, q, hundreds = pt.vector(dtype=dtype), pt.vector(dtype=dtype), np.full(2, 100).astype(dtype)
+    compiled, names = compile_with_names([x, p, q], getattr((2 * x)[1:], write)(p + q))
+    assert "ComputedWrite" in names
+    assert_array_equal(compiled(np.zeros(3), hundreds, hundreds), [0, total, total])
+
+
+@pytest.mark.parametrize("mode", [REWRITTEN, "NUMBA"], ids=["python", "numba"])
+def test_a_nested_write_broadcasts_at_run_time_or_is_refused(mode):
+    n = pt.lscalar()
+    inner = [pt.zeros_like(y)[0].inc(5.0), pt.zeros(n)[-1].inc(5.0), pt.zeros_like(y[::-1])[:1].inc(5.0)[::-1]]
+    compiled = compile_enabled([x, y, n], [pt.zeros_like(x)[1:].inc(value) for value in inner], mode)
+    assert_array_equal(compiled(X, [1.0], 1), [[0, 5, 5]] * 3)
+    assert_array_equal(compiled(X, [1.0, 1.0], 2), [[0, 5, 0], [0, 0, 5], [0, 0, 5]])
+    with pytest.raises(ValueError, match=r"broadcast|shape"):
+        compiled(X, X, 3)
+
+
+def test_the_same_slice_of_another_array_may_broadcast_at_run_time():
+    compiled = compile_enabled([x, y], pt.tanh(pt.zeros_like(x)[1:].inc(pt.exp(y[1:]))), "NUMBA")
+    assert_allclose(compiled(X, [9.0, 0.0]), np.tanh([0, 1, 1]))
+
+
+def test_lengths_that_are_equal_by_construction_keep_their_writes_in_a_region():
+    compiled = compile_enabled([x], grad(pt.sin(pt.diff(x, 2)).sum(), x), "NUMBA")
+    (region,) = loops_of(compiled)
+    assert sum(isinstance(node.op, IncSubtensor) for node in region.fgraph.apply_nodes) >= 2
+    assert not hasattr(compiled.maker.fgraph, "known_lengths")
+    assert_allclose(compiled(X), np.cos(np.diff(X, 2)) * [1, -2, 1])
+
+
+def test_a_scattered_value_may_broadcast_at_run_time():
+    at = pt.lvector()
+    compiled = compile_enabled([M, y, at], pt.exp(M)[at, :].inc(pt.tanh(y)), "NUMBA")
+    assert_array_equal(compiled(np.zeros((2, 3)), [np.inf], [1, 1]), [[1, 1, 1], [3, 3, 3]])
