@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
+# `import ofg` starts here. Importing only a submodule would not wait for a thread that is in the middle of PyTensor.
+import pytensor  # noqa: F401
+from pytensor.compile.aliasing import alias_root
 from pytensor.compile.mode import optdb
+from pytensor.compile.ops import deep_copy_op
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
@@ -42,7 +46,17 @@ class _Inliner(Expander):
         return rebuild_node(node, inputs, compat.with_inner_graph(node.op, fgraph))
 
 
+def _copy_overwritten_results(fgraph: FunctionGraph) -> None:
+    """A call's result is its own, and may be overwritten. Once the call is opened, it could be an argument."""
+    for node in [node for node in fgraph.apply_nodes if node.op.destroy_map]:
+        for position in {position for positions in node.op.destroy_map.values() for position in positions}:
+            if isinstance(alias_root(node.inputs[position]).owner_op, OpFromGraph):
+                copied = deep_copy_op.make_node(node.inputs[position]).out
+                fgraph.change_node_input(node, position, copied, reason="ofg_inline")
+
+
 def _open_ops(fgraph: FunctionGraph) -> None:
+    _copy_overwritten_results(fgraph)
     outputs, repeated = fgraph.outputs, repeated_ops(fgraph.apply_nodes)
     if repeated:
         outputs = _Inliner(lambda op: _should_inline(op) and op not in repeated).expand(outputs)

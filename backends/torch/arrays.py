@@ -20,6 +20,7 @@ from ofg.backends.torch.builder import Builder, length_of, lowers, with_lengths
 from ofg.backends.torch.checks import require, require_equal, require_fits
 from ofg.backends.torch.elementwise import cast
 from ofg.backends.torch.indexing import in_bounds
+from ofg.backends.torch.linker import LoweredByOfg
 from ofg.backends.torch.memory import squeezed
 
 
@@ -46,6 +47,7 @@ def _require_nonnegative(builder: Builder, sizes: list[Any]) -> None:
 
 
 # No lowering writes to its operands, and results are copied where they must be, so even a copy is nothing here.
+@lowers(LoweredByOfg)
 @lowers(TypeCastingOp, DeepCopyOp, basic.TensorFromScalar, basic.ScalarFromTensor, extra_ops.CpuContiguous)
 def _same(builder: Builder, node: Apply, x: Variable) -> Any:
     return builder.value(x)

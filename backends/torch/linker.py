@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.pytorch.linker import PytorchLinker
@@ -48,8 +49,20 @@ class TorchLinker(PytorchLinker):
         return fn
 
 
-class LoweredByOfg(ViewOp):
-    """An identity that tells stock's linker to use ofg's lowering. As an op, it survives copying and pickling."""
+class LoweredByOfg(Op):
+    """An identity that tells stock's linker to use ofg's lowering. As an op, it survives copying and pickling.
+
+    Stock has no lowering for it, and so raises if `stock.py` has failed to load.
+    """
+
+    __props__ = ()
+    view_map = {0: [0]}  # noqa: RUF012
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [inputs[0].type()])
+
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        outputs[0][0] = inputs[0]
 
 
 class MarkForLowering(GraphRewriter):
