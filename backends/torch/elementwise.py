@@ -54,7 +54,9 @@ def _from_table(builder: Builder, node: Apply, *operands: Variable) -> Any:
     dtype = working_dtype(op, np.result_type(wanted, *(x.type.dtype for x in operands)))
     function = look_up(BY_KIND.get(np.dtype(dtype).kind, {}), op) or function
     result = function(*(builder.tensor(x, dtype) for x in operands))
-    return result if wanted == "bool" else cast(result, dtype, wanted)
+    # These have left the working dtype already. Casting would hand back the same tensor, as if it were a new one.
+    is_done = wanted == "bool" or (np.dtype(dtype).kind == "c" and isinstance(op, ps.Real | ps.Imag | ps.Abs))
+    return result if is_done else cast(result, dtype, wanted)
 
 
 @lowers_scalar(ps.Add, ps.Mul)

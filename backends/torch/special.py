@@ -42,10 +42,10 @@ def polygamma(n: Any, x: Any) -> Any:
 
 
 def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """The regularized incomplete beta function, by its continued fraction.
+    """The regularized incomplete beta function, by the even part of its continued fraction.
 
-    I = x^a (1-x)^b / (a B(a, b)) / (1 + d_1 / (1 + d_2 / ...)). It converges fast for x below (a+1) / (a+b+2),
-    and I_x(a, b) = 1 - I_(1-x)(b, a) covers the rest.
+    I = x^a (1-x)^b / B(a, b) / (q_0 + p_1 / (q_1 + ...)). It converges fast for x below (a+1) / (a+b+2), and
+    I_x(a, b) = 1 - I_(1-x)(b, a) covers the rest. Whatever would cancel is written in `gap`, a - (a+b) x.
     """
     dtype = x.dtype
     a, b, x = torch.broadcast_tensors(a.double(), b.double(), x.double())
@@ -54,28 +54,48 @@ def betainc(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     at_zero, at_one = (a == 0) | (b == math.inf), (b == 0) | (a == math.inf)
     limit = torch.where(at_zero, x > 0, x == 1).double().masked_fill(~is_valid | (at_zero == at_one), math.nan)
     is_valid &= ~(at_zero | at_one)
-    log_front = a * torch.log(x) + b * torch.log1p(-x) + torch.lgamma(a + b) - torch.lgamma(a) - torch.lgamma(b)
-    mirrored = x > (a + 1) / (a + b + 2)
-    a, b, x = torch.where(mirrored, b, a), torch.where(mirrored, a, b), torch.where(mirrored, 1 - x, x)
+    gap = a * (1 - x) - b * x
+    front, mirrored = _beta_front(a, b, x, gap), gap < (a - b) / (a + b + 2)
+    a, b, x, gap = (torch.where(mirrored, new, old) for new, old in ((b, a), (a, b), (1 - x, x), (-gap, gap)))
 
-    d = 1 / _nonzero(1 - (a + b) * x / (a + 1))
-    ones = torch.ones_like(x)
-    fraction, *_, converged = iterate(_lentz_step, is_valid * 100_000, [d, ones, d, ones], [a, b, x], until=True)
-    tail = torch.exp(log_front) * fraction / a
+    first = _nonzero(a / (a + 1) * (gap + 1))
+    start = [1 / first, torch.full_like(x, math.inf), 1 / first, torch.ones_like(x)]
+    fraction, *_, converged = iterate(_beta_step, is_valid * 100_000, start, [a, b, x, gap], until=True)
+    tail = front * fraction
     return torch.where(converged, torch.where(mirrored, 1 - tail, tail), limit).to(dtype)
+
+
+def _beta_front(a: Tensor, b: Tensor, x: Tensor, gap: Tensor) -> Tensor:
+    """x^a (1-x)^b / B(a, b) by Stirling's formula, in which the large terms cancel exactly."""
+    total = a + b
+    exponent = _stirling_error(total) - _stirling_error(a) - _stirling_error(b)
+    for power, excess, log in ((a, -gap / a, torch.log(x)), (b, gap / b, torch.log1p(-x))):
+        exponent += power * torch.where(abs(excess) < 0.5, torch.log1p(excess), log + torch.log(total / power))
+    return torch.exp(exponent) * torch.sqrt(a / total * b / math.tau)
+
+
+def _stirling_error(a: Tensor) -> Tensor:
+    r = 1 / (a * a)
+    series = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / a
+    return torch.where(a > 20, series, torch.lgamma(a) - (a - 0.5) * torch.log(a) + a - math.log(math.tau) / 2)
 
 
 def _nonzero(x: Tensor) -> Tensor:
     return x.masked_fill(x == 0, 1e-300)
 
 
-def _lentz_step(total: Tensor, c: Tensor, d: Tensor, m: Tensor, a: Tensor, b: Tensor, x: Tensor) -> list[Tensor]:
-    """Take in the terms d_2m and d_(2m+1). `c` and `d` are the ratios of successive numerators and denominators."""
-    middle = a + 2 * m
-    for term in (m * (b - m) * x / ((middle - 1) * middle), -(a + m) * (a + b + m) * x / (middle * (middle + 1))):
-        c, d = _nonzero(1 + term / c), 1 / _nonzero(1 + term * d)
-        total = total * c * d
-    return [total, c, d, m + 1, ~(abs(c * d - 1) > 4e-16)]
+def _lentz_step(total: Tensor, c: Tensor, d: Tensor, m: Tensor, numerator: Tensor, denominator: Tensor) -> list[Tensor]:
+    """Take in a fraction's next term. `c` and `d` are the ratios of successive numerators and denominators."""
+    c, d = _nonzero(denominator + numerator / c), 1 / _nonzero(denominator + numerator * d)
+    return [total * c * d, c, d, m + 1, ~(abs(c * d - 1) > 4e-16)]
+
+
+def _beta_step(total: Tensor, c: Tensor, d: Tensor, m: Tensor, *fixed: Tensor) -> list[Tensor]:
+    a, b, x, gap = fixed
+    before = a + (2 * m - 1)
+    shared = m * (b - m) * x / before
+    numerator = shared * ((a + (m - 1)) / before) * (a + b + (m - 1)) * x
+    return _lentz_step(total, c, d, m, numerator, m + shared + (a + m) / (before + 2) * (gap + 1 + m * (2 - x)))
 
 
 def gammainc(a: Tensor, x: Tensor, upper: bool) -> Tensor:
@@ -101,9 +121,8 @@ def gammainc(a: Tensor, x: Tensor, upper: bool) -> Tensor:
 
 def _gamma_front(a: Tensor, x: Tensor) -> Tensor:
     """x^a e^-x / Gamma(a) by Stirling's series, in which the large terms cancel exactly."""
-    excess, r = (x - a) / a, 1 / (a * a)
-    stirling = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / a
-    return torch.exp(a * (torch.log1p(excess) - excess) - stirling) * torch.sqrt(a / math.tau)
+    excess = (x - a) / a
+    return torch.exp(a * (torch.log1p(excess) - excess) - _stirling_error(a)) * torch.sqrt(a / math.tau)
 
 
 def _series_step(total: Tensor, term: Tensor, a: Tensor, x: Tensor) -> list[Tensor]:
@@ -114,6 +133,4 @@ def _series_step(total: Tensor, term: Tensor, a: Tensor, x: Tensor) -> list[Tens
 
 def _fraction_step(total: Tensor, c: Tensor, d: Tensor, m: Tensor, a: Tensor, gap: Tensor) -> list[Tensor]:
     """1 / (g + 1 (a-1) / (g + 2 + 2 (a-2) / (g + 4 + ...))), where g = x + 1 - a."""
-    numerator, denominator = m * (a - m), gap + 2 * m
-    c, d = _nonzero(denominator + numerator / c), 1 / _nonzero(denominator + numerator * d)
-    return [total * c * d, c, d, m + 1, abs(c * d - 1) < 4e-16]
+    return _lentz_step(total, c, d, m, m * (a - m), gap + 2 * m)

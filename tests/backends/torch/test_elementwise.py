@@ -138,6 +138,21 @@ def test_gammainc_is_accurate_near_its_mean(incomplete, a):
             assert_allclose(incomplete(a, x, 0.5)[1:], [float(1 - upper), float(upper)], rtol=1e-12)
 
 
+@pytest.mark.parametrize(("a", "b"), [(1e4, 3e4), (1e9, 1e9), (1e12, 1e12), (2.5, 1e10), (1e6, 0.5)])
+def test_betainc_is_accurate_for_large_parameters(incomplete, a, b):
+    with mpmath.workdps(35):
+        p, q = mpmath.mpf(a), mpmath.mpf(b)
+        mean, log_beta = p / (p + q), mpmath.log(mpmath.beta(p, q))
+        spread = mpmath.sqrt(mean * (1 - mean) / (p + q + 1))
+
+        def density(t):
+            return mpmath.exp((p - 1) * mpmath.log(t) + (q - 1) * mpmath.log1p(-t) - log_beta)
+
+        for x in (float(mean + steps * spread) for steps in (-1.2, 0.5)):
+            expected = mpmath.quad(density, [max(x - steps * spread, 0) for steps in (60, 10, 3, 0)])
+            assert_allclose(incomplete(a, b, x)[0], float(expected), rtol=1e-9)
+
+
 def test_betainc_outside_its_domain():
     a, b, x = pt.dvectors("abx")
     values = [

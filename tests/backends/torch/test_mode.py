@@ -64,6 +64,13 @@ def test_reusing_buffers_changes_no_result(program):
     assert_matches_python([square], made[-2:], [np.outer(X, Y)], unrewritten(EAGER))
 
 
+@pytest.mark.parametrize("part", [pt.real, pt.imag])
+def test_a_part_of_a_complex_argument_is_neither_overwritten_nor_returned(part):
+    z = pt.zvector()
+    for output in (pt.exp(part(z)), part(z)):
+        assert_matches_python([z], [output], [np.array([1 + 2j, 3 - 1j])])
+
+
 def test_dead_buffers_are_reused():
     module = module_of([x], [pt.sin(pt.exp(x) + 1)[1:].inc(2)])
     assert sum("out" in node.kwargs for node in module.graph.nodes) == 3
