@@ -12,12 +12,12 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.type import float_dtypes
 
-from ofg.batching import is_elementwise_op
-from ofg.graphs import captured_variables, copy_if_changed, dtype_of, placeholder, replay
+from ofg.elementwise import at_any_rank, is_elementwise_op
+from ofg.graphs import captured_variables, copy_node, dtype_of, placeholder, replay
 from ofg.op_from_graph import OpFromGraph
+from ofg.python_values import guard, has_python_value
 from ofg.reverse import possible_links
 
 
@@ -31,7 +31,7 @@ def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..
         if not callable(branch):
             raise TypeError(f"{name} must be a function of the arguments, not {type(branch).__name__}.")
     given = [arg if type(arg) in (int, float) else pt.as_tensor_variable(arg) for arg in args]
-    stand_ins = [placeholder(arg) if isinstance(arg, Variable) else arg for arg in given]
+    stand_ins = list(map(_stand_in, args, given))
     inputs = [arg for arg in stand_ins if isinstance(arg, Variable)]
     results = [branch(*stand_ins) for branch in (if_true, if_false)]
 
@@ -47,6 +47,13 @@ def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..
     return op(condition, *(arg for arg in given if isinstance(arg, Variable)), *captured)
 
 
+def _stand_in(argument: Any, converted: Any) -> Any:
+    if not isinstance(converted, Variable):
+        return converted
+    refusal = "Only a Python int or float reaches a branch of piecewise as it is. Compare anything else with pt.eq."
+    return guard(converted, refusal) if has_python_value(argument, converted) else placeholder(converted)
+
+
 def _reading_only(result: Any, read: Sequence[Variable], choice: Variable, taken: bool) -> Any:
     """The branch, with the same value, but connected to what it reads only where it is taken."""
     if not isinstance(result, Variable):
@@ -54,14 +61,17 @@ def _reading_only(result: Any, read: Sequence[Variable], choice: Variable, taken
     _require_elementwise(result, read)
     pairs = {variable: [variable, disconnected_grad(variable)] for variable in read}
     gates = {variable: pt.switch(choice, *(pair if taken else pair[::-1])) for variable, pair in pairs.items()}
-    return replay(toposort([result], read), [result], gates, _at_any_rank)[0]
+    return replay(toposort([result], read), [result], gates, _through_gates)[0]
 
 
-def _at_any_rank(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
-    """A mask may give a variable the condition's rank, after which it needs fewer new axes."""
-    if isinstance(node.op, DimShuffle) and inputs[0].ndim != node.op.input_ndim:
-        return [pt.atleast_Nd(inputs[0], n=node.outputs[0].type.ndim)]
-    return copy_if_changed(node, inputs)
+def _through_gates(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
+    """A mask broadcasts a variable to the condition's shape, which a step such as `shape` or a count must not see."""
+    if inputs == list(node.inputs):
+        return node.outputs
+    if is_elementwise_op(node.op):
+        return at_any_rank(node, inputs)
+    pairs = zip(node.inputs, inputs, strict=True)
+    return copy_node(node, [old if new is old else disconnected_grad(old) for old, new in pairs])
 
 
 def _require_elementwise(result: Variable, read: Sequence[Variable]) -> None:

@@ -15,9 +15,10 @@ from pytensor.tensor import special
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.tensor.type import float_dtypes
 from pytensor.tensor.utils import normalize_reduce_axis
 
-from ofg.graphs import copy_node, core_op
+from ofg.graphs import copy_node, core_op, dtype_of
 from ofg.respelling import Producer, respells
 from ofg.tracing import op
 
@@ -164,7 +165,7 @@ def _sum_of_exp(variable: Variable, producer: Producer) -> tuple[Variable, Axes]
     node = producer(variable)
     if node is None or not isinstance(node.op, Sum) or (x := _operand(ps.Exp, node.inputs[0], producer)) is None:
         return None
-    return x, _axes(node.op.axis, x)
+    return (x, _axes(node.op.axis, x)) if dtype_of(variable) in float_dtypes else None
 
 
 def softmax_of(variable: Variable, producer: Producer) -> tuple[Any, Axes] | None:

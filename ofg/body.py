@@ -8,17 +8,15 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FrozenFunctionGraph
-from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 from pytensor.graph.utils import MissingInputError
 from pytensor.tensor.variable import TensorConstant, TensorConstantSignature
 
 from ofg import compat
-from ofg.graphs import Remake, constant_key, copy_node, placeholder, replay
+from ofg.graphs import Remake, constant_key, copy_node, has_negative_zero, op_key, placeholder, replay
 
 
 class Body:
@@ -45,7 +43,7 @@ class Body:
         exact: dict[Variable, Variable] = {
             constant: _SignedZeros(constant.type, constant.data)
             for constant in self.constants
-            if type(constant) is TensorConstant and _has_negative_zero(constant.data)
+            if type(constant) is TensorConstant and has_negative_zero(constant.data)
         }
         if not exact:
             return compat.freeze(self.inputs, self.outputs, self.nodes)
@@ -57,10 +55,10 @@ class Body:
         labels: dict[Variable, Hashable] = dict(self.constants.items())
         labels |= {variable: position for position, variable in enumerate(self.inputs)}
         # Each distinct op is listed once, or comparing nested ops would take exponential time.
-        ops: dict[Op, int] = {}
+        ops: dict[Hashable, int] = {}
         steps = []
         for node in self.nodes:
-            steps.append((ops.setdefault(node.op, len(ops)), *(labels[variable] for variable in node.inputs)))
+            steps.append((ops.setdefault(op_key(node.op), len(ops)), *(labels[variable] for variable in node.inputs)))
             labels |= {output: (len(steps), output.index) for output in node.outputs}
         input_types = tuple(variable.type for variable in self.inputs)
         return input_types, tuple(ops), tuple(steps), tuple((labels[v], v.type) for v in self.outputs)
@@ -93,6 +91,10 @@ class HasBody:
     body: Body
     is_plain: bool  # whether writing the body out in its place changes no derivative
 
+    @property
+    def has_own_derivatives(self) -> bool:
+        raise NotImplementedError
+
     def body_for(self, arguments: Sequence[Variable]) -> Body:
         """The body, with the static shapes of these arguments."""
         raise NotImplementedError
@@ -120,10 +122,6 @@ def _require_closed(inputs: Sequence[Variable], outputs: Sequence[Variable], nod
                 f"The outputs depend on the {kind} {variable}, which is not among the inputs. "
                 "Add it to them, or use @ofg.op, which captures such variables."
             )
-
-
-def _has_negative_zero(data: np.ndarray) -> bool:
-    return data.dtype.kind == "f" and bool(np.signbit(data[data == 0]).any())
 
 
 class _BitwiseSignature(TensorConstantSignature):

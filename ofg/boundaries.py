@@ -36,7 +36,7 @@ def _unmasked(variable: Any) -> tuple[Variable, Variable] | None:
     while _is_float_tensor(variable) and variable.owner_op == pt.switch:
         condition, if_true, if_false = variable.owner.inputs
         kept, dropped = (if_true, if_false) if is_zeros(if_false) else (if_false, if_true)
-        if not is_zeros(dropped) or not all(dropped.broadcastable):
+        if not is_zeros(dropped, or_negative=False) or not all(dropped.broadcastable):
             break
         # Not `~condition`: PyTensor's Python code for a fused graph turns ~True into -2.
         is_keep = kept is if_true and condition.dtype == "bool"
@@ -53,7 +53,7 @@ def _parts(argument: Any) -> tuple[str, Sequence[Variable]]:
     """How an argument is passed: as a mask and a value, as the shape of its zeros, or whole."""
     if (pair := _unmasked(argument)) is not None:
         return "masked", pair
-    if _is_float_tensor(argument) and is_zeros(argument):
+    if _is_float_tensor(argument) and is_zeros(argument, or_negative=False):
         return "zeros", list(argument.shape) if argument.ndim else []
     return "whole", [argument]
 

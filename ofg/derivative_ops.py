@@ -9,6 +9,7 @@ from pytensor.graph.traversal import ancestors
 
 from ofg.graphs import captured_variables
 from ofg.links import disconnected, is_live
+from ofg.read_outputs import relink_outputs
 from ofg.rules import Mode
 
 
@@ -21,7 +22,7 @@ class DerivativeCall:
         self.targets = [target for target, term in self.terms.items() if is_live(term)]
         if not self.targets:
             return
-        results = [self.terms[target] for target in self.targets]
+        results = relink_outputs(parent, derivatives, [self.terms[target] for target in self.targets], op_class)
         primals = [*derivatives.inputs, *derivatives.outputs]
         slots = [*primals, *seeds]
         tied = len(parent.definition.rules) == len(Mode)

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from pytensor.graph.basic import Variable
 
+from ofg import revisions
 from ofg.body import Body
 from ofg.expansion import open_plain_ops
 from ofg.forward import propagate
@@ -28,8 +30,8 @@ from ofg.rules import Mode, Rule
 
 type Terms = dict[int, Variable]
 
-# The transpositions under way. Each thread has its own, as threads share ops.
-_transposing: ContextVar[tuple[tuple["Derivatives", Mode], ...]] = ContextVar("transposing", default=())
+# The transpositions under way, by the identity of the definition. Each thread has its own, as threads share ops.
+_transposing: ContextVar[tuple[tuple[int, Mode], ...]] = ContextVar("transposing", default=())
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,16 @@ class Definition:
     # Whether cotangents are cast to the dtypes of their inputs. Stock's are not, and a plain op mimics it.
     keeps_dtypes: bool = False
     n_captured: int = 0  # trailing inputs that the rules do not know of
+    core: Any = None  # the op of one row, if this one is a batch of it and has no derivatives of its own
 
 
 class Derivatives:
     """Builds derivative graphs on the placeholders `inputs` and `outputs`."""
 
     def __init__(self, definition: Definition, title: str) -> None:
-        self._body, self._rules = definition.body, definition.rules
+        self.revision = revisions.latest()
+        self.calls: dict[tuple[Mode, int], Any] = {}  # the op's derivatives as ops, by mode and live seeds
+        self._definition, self._body, self._rules = definition, definition.body, definition.rules
         self._declared, self._title = definition.declared, title
         self._n_ruled = len(self._body.inputs) - definition.n_captured
         self.keeps_dtypes = definition.keeps_dtypes or bool(definition.rules)
@@ -68,6 +73,11 @@ class Derivatives:
     def by_target(self) -> dict[Mode, Table]:
         """The table as each mode reads it: for each target, its links to the seeds."""
         return {mode: self._oriented(self.table, mode) for mode in Mode}
+
+    @cached_property
+    def connection_pattern(self) -> list[list[bool]]:
+        rows, width = self.by_target[Mode.REVERSE], len(self.outputs)
+        return [[digit == "1" for digit in reversed(f"{links.mask:0{width}b}")] for links in rows]
 
     def build(self, mode: Mode, live: int) -> tuple[list[Variable], Terms]:
         """Placeholders for the seeds in the mask `live`, and the terms that the table leaves to compute."""
@@ -92,7 +102,7 @@ class Derivatives:
         return seeds, terms
 
     def is_transposing(self, mode: Mode) -> bool:
-        return (self, mode) in _transposing.get()
+        return (id(self._definition), mode) in _transposing.get()
 
     def _terms(self, mode: Mode, seeds: list[Variable], wanted: int) -> Terms:
         """From this mode's rule, else from the transpose of the other's, else from the body."""
@@ -101,7 +111,7 @@ class Derivatives:
         # A forward rule may apply its own op to the tangent; transposing that needs the body's pullback.
         if not rest or mode.other not in self._rules or self.is_transposing(mode):
             return self._from_body(mode, seeds, rest) | terms
-        token = _transposing.set((*_transposing.get(), (self, mode)))
+        token = _transposing.set((*_transposing.get(), (id(self._definition), mode)))
         try:
             target_primals = mode.sides(self.inputs, self.outputs)[1]
             transposed = transpose(partial(self._to_transpose, mode.other), target_primals, seeds, rest)

@@ -6,7 +6,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 
 from ofg.body import HasBody
-from ofg.graphs import copy_if_changed, copy_node, replay
+from ofg.graphs import copy_if_changed, copy_node, op_key, replay
 
 
 class Expander:
@@ -31,7 +31,7 @@ class Expander:
     def _visit(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if self._opens(node):
             return self._apply(node, inputs)
-        key = (node.op, *inputs)
+        key = (op_key(node.op), *inputs)
         if key in self._applied:
             return self._applied[key]
         results = self.keep(node, inputs)
@@ -40,7 +40,7 @@ class Expander:
         return results
 
     def _apply(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        key = (node.op, *inputs)
+        key = (op_key(node.op), *inputs)
         if key in self._outer:
             return self._outer[key]
         if key not in self._applied:

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import pytensor
 from pytensor.compile.builders import SymbolicOp
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
@@ -36,6 +37,11 @@ def is_stock(op: Any) -> bool:
     return type(op).__module__.startswith("pytensor.")
 
 
+def op_key(op: Any) -> Hashable:
+    """Tells ops apart by their derivatives too. `grad_clip` and `grad_scale` leave their settings out of `==`."""
+    return (op, repr(vars(op))) if isinstance(op, ViewOp) else op
+
+
 def placeholder(variable: Variable) -> Variable:
     """A new root of the same type. Unlike `variable.type()`, this records no stack trace."""
     return variable.type.variable_type(variable.type, None)
@@ -61,17 +67,27 @@ def zero_term(primal: Any) -> Variable:
     return cast_term(primal.zeros_like(), primal)
 
 
-def is_zeros(variable: Variable) -> bool:
-    """Whether the variable is spelled as a broadcast constant zero."""
+def fill_value(variable: Variable) -> Any:
+    """The constant's data, if the variable is spelled as a broadcast constant, and otherwise None."""
     while (node := variable.owner) is not None:
         if node.op == second:
             variable = node.inputs[1]
         elif isinstance(node.op, Alloc | DimShuffle):
             variable = node.inputs[0]
         else:
-            return False
+            return None
     data = getattr(variable, "data", None) if isinstance(variable, Constant) else None
-    return isinstance(data, np.ndarray | np.number) and not data.any()
+    return data if isinstance(data, np.ndarray | np.number) else None
+
+
+def is_zeros(variable: Variable, or_negative: bool = True) -> bool:
+    """Whether the variable is spelled as a broadcast constant zero. -0.0 counts unless `or_negative` is false."""
+    data = fill_value(variable)
+    return data is not None and not data.any() and (or_negative or not has_negative_zero(data))
+
+
+def has_negative_zero(data: Any) -> bool:
+    return data.dtype.kind == "f" and bool(np.signbit(data[data == 0]).any())
 
 
 def shapes_conflict(first: Sequence[int | None], second: Sequence[int | None]) -> bool:

@@ -1,35 +1,40 @@
 """Which calls `inline=None` keeps: those of an op that is called many times, where that is safe.
 
 Writing out a hundred calls makes compiling ten times slower. But PyTensor's stabilizing rewrites cannot
-reach across a call, and they all centre on a logarithm or a division. So a call is kept only if no chain
-of plain arithmetic leads from it to one of those, or from one into it.
+reach across a call. Most centre on a logarithm or a division, so a call is kept only if no chain of plain
+arithmetic leads from it to one of those, or from one into it. The rest mend `exp(x) - 1` and the like, so it
+must not lie between such a function and the 1 either.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor import special
+from pytensor.tensor.elemwise import DimShuffle
 
-from ofg.graphs import core_op
+from ofg.body import Body
+from ofg.graphs import core_op, fill_value
 from ofg.op_from_graph import OpFromGraph
 
 MANY_CALLS = 32
 _CENTRES = (ps.Log, ps.Log1p, ps.Log1mexp, ps.Log2, ps.Log10, ps.TrueDiv, ps.Reciprocal, special.XLogY)
 # A rewrite may end at one of these, but does not look past it.
 _ENDS = (ps.Exp, ps.Expm1, ps.Sigmoid, ps.Softplus, ps.Tanh, ps.Sin, ps.Cos, ps.Erf, ps.Erfc, special.Softmax)
+_NEAR_ONE = (ps.Exp, ps.Sigmoid, ps.Erf, ps.Erfc)
 
 
 def repeated_ops(nodes: Iterable[Apply]) -> set[OpFromGraph]:
     """The ops with `inline=None` that one graph, this one or a body within it, calls many times."""
-    repeated, seen, graphs = set[OpFromGraph](), set[OpFromGraph](), [nodes]
+    repeated, seen, graphs = set[OpFromGraph](), set[Body](), [nodes]
     while graphs:
-        calls = Counter(node.op for node in graphs.pop() if isinstance(node.op, OpFromGraph))
-        repeated |= {op for op, count in calls.items() if count >= MANY_CALLS}
-        graphs += [op.body.nodes for op in calls if op not in seen]
+        ops = [node.op for node in graphs.pop() if isinstance(node.op, OpFromGraph)]
+        calls = Counter(op.body for op in ops)
+        repeated |= {op for op in ops if calls[op.body] >= MANY_CALLS}
+        graphs += [body.nodes for body in calls if body not in seen]
         seen |= calls.keys()
     return {op for op in repeated if op.inline is None and not op.is_opaque}
 
@@ -42,14 +47,30 @@ class _Role(NamedTuple):
     passes: bool  # from its inputs to its outputs
 
 
+def _near_a_logarithm(node: Apply) -> _Role:
+    is_centre = isinstance(core_op(node), _CENTRES)
+    return _Role(is_centre, is_centre, not isinstance(core_op(node), _ENDS))
+
+
+def _near_a_cancellation(node: Apply) -> _Role:
+    is_sum = isinstance(core_op(node), ps.Add | ps.Sub)
+    passes = is_sum or isinstance(core_op(node), ps.Neg | DimShuffle)
+    return _Role(is_sum and any(map(_is_unit, node.inputs)), isinstance(core_op(node), _NEAR_ONE), passes)
+
+
+def _is_unit(variable: Variable) -> bool:
+    value = fill_value(variable)
+    return value is not None and bool((abs(value) == 1).all())
+
+
 class _Chains:
-    def __init__(self) -> None:
+    def __init__(self, stock_role: Callable[[Apply], _Role]) -> None:
+        self._stock_role = stock_role
         self._roles: dict[Op, _Role] = {}
 
     def role(self, node: Apply) -> _Role:
         if not isinstance(node.op, OpFromGraph):
-            is_centre = isinstance(core_op(node), _CENTRES)
-            return _Role(is_centre, is_centre, not isinstance(core_op(node), _ENDS))
+            return self._stock_role(node)
         if node.op not in self._roles:
             body = node.op.body
             self._roles[node.op] = _Role(
@@ -79,6 +100,7 @@ class _Chains:
 
 def safe_to_keep(nodes: Sequence[Apply], candidates: set[OpFromGraph]) -> set[Apply]:
     """The calls of `candidates`, among these sorted nodes, that no stabilizing rewrite could need to cross."""
-    chains = _Chains()
-    near = chains.before_centres(nodes) | chains.after(nodes)
+    logarithms, cancellations = _Chains(_near_a_logarithm), _Chains(_near_a_cancellation)
+    near = logarithms.before_centres(nodes) | logarithms.after(nodes)
+    near |= cancellations.before_centres(nodes) & cancellations.after(nodes)
     return {node for node in nodes if node.op in candidates and near.isdisjoint([*node.inputs, *node.outputs])}

@@ -10,24 +10,28 @@ from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FrozenFunctionGraph, FunctionGraph
 from pytensor.graph.type import Type
-from pytensor.tensor.type import DenseTensorType, discrete_dtypes
+from pytensor.tensor.type import DenseTensorType, TensorType, discrete_dtypes
 
-from ofg import compat
-from ofg.batching import batch_definition, is_elementwise_op, vectorize
+from ofg import compat, revisions
+from ofg.batching import batched_derivative, definition_with_core, vectorize
 from ofg.body import Body, HasBody
 from ofg.derivative_ops import DerivativeCall
 from ofg.derivatives import Definition, Derivatives
+from ofg.elementwise import is_elementwise_op, node_at_higher_rank
 from ofg.graphs import cast_term, dtype_of, is_zeros, placeholder, rebuild_node
 from ofg.links import Links, Table, keep_terms, mask_of
 from ofg.pickling import HoldsFunctions
-from ofg.retyping import adapt_argument, retype
+from ofg.renewal import Renewal
+from ofg.retyping import adapt_argument, retype, shapes_follow_values
 from ofg.rules import Mode, Rule
 
 # What an op works out for itself, and so neither pickles nor hands on to an altered copy.
 _DERIVED = (
     *("fgraph", "_fn", "_inner_shape_template", "_inner_shape_frozen"),
-    *("derivatives", "_derivative_calls", "_boolean_pattern", "_specialize", "_shapes_follow_values"),
+    *("_derivatives", "_renewed", "_specialize", "_shapes_follow_values"),
 )
+# What ties an op to the functions of this process that may yet get new rules.
+_UNPICKLED = (*_DERIVED, "tracer", "batched_from", "_revision")
 
 
 class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
@@ -55,6 +59,11 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     # Whether the body must be left exactly as it is: with work done in place, its order matters.
     is_rigid = False
     traced_from: Hashable = None  # identifies the function, if @op made this op
+    tracer: Any = None  # gives that function's latest rules
+    batched_from: Any = None  # the op of one row
+    _revision = 0  # of the rules, when this op was built
+    _renewed: tuple[int, Any] | None = None
+    _derivatives: Derivatives | None = None
 
     def __init__(
         self,
@@ -97,6 +106,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             if source is not None:
                 rules[mode] = Rule(mode, source)
                 rules[mode].check_entries(len(mode.sides(inputs, outputs)[1]))
+        self._revision = revisions.latest()
         self.input_names = [variable.name for variable in inputs]
         self._define(Definition(body, rules, _declared_masks(connection_pattern, len(inputs), len(outputs))))
 
@@ -104,7 +114,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         self.definition, self.body = definition, definition.body
         self.input_types = [variable.type for variable in self.body.inputs]
         self.output_types = [variable.type for variable in self.body.outputs]
-        self.is_plain = not (definition.rules or definition.declared or self._has_own_derivatives)
+        self.is_plain = not (definition.rules or definition.declared or definition.core or self.has_own_derivatives)
         # Stock inlines on this flag even before a gradient is taken, which would lose the rules.
         self.is_inline = bool(self.inline) and self.is_plain and not self.is_rigid
 
@@ -119,6 +129,10 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         new._define(definition)
         return new
 
+    def plain(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> "OpFromGraph":
+        """An op of the same name for another graph, which is always inlined."""
+        return OpFromGraph(inputs, outputs, inline=True, name=self.name)
+
     @cached_property
     def fgraph(self) -> FrozenFunctionGraph:  # type: ignore[override]
         return self.body.freeze()
@@ -132,7 +146,8 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return self is other or (type(self) is type(other) and self._identity() == other._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.definition, self.inline, self.destroy_map, self.is_rigid
+        # A scan may swap an op for an equal one, and two functions may yet be given different rules.
+        return self.definition, self.inline, self.destroy_map, self.is_rigid, self.traced_from
 
     def __hash__(self) -> int:
         return hash(self.body)
@@ -141,11 +156,11 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return self.name or type(self).__name__
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key not in _DERIVED}
+        return {key: value for key, value in self.__dict__.items() if key not in _UNPICKLED}
 
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
-        new.__dict__.update(self.__getstate__())
+        new.__dict__.update((key, value) for key, value in self.__dict__.items() if key not in _DERIVED)
         return new
 
     def _holds_functions(self) -> bool:
@@ -153,15 +168,23 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
 
     # Calls
 
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """A new call gets the rules that the ops in the body have been given since this one was built."""
+        if (latest := revisions.latest()) == self._revision:
+            return super().__call__(*inputs, **options)
+        if self._renewed is None or self._renewed[0] != latest:
+            self._renewed = latest, Renewal(self._revision)(self)
+        return super(OpFromGraph, self._renewed[1]).__call__(*inputs, **options)
+
     def make_node(self, *inputs: Any) -> Apply:
         if len(inputs) != len(self.input_types):
             raise ValueError(f"Expected {len(self.input_types)} input(s) to {self}, got {len(inputs)}.")
         if self.is_rigid:
             return super().make_node(*inputs)
         if self._broadcasts_over(inputs):
-            return self.redefined(batch_definition(self, inputs)).make_node(*inputs)
-        arguments = [self._adapt(position, argument) for position, argument in enumerate(inputs)]
-        specialized = self._specialized_for(arguments)
+            return node_at_higher_rank(self, inputs)
+        arguments = [self.adapt(position, argument) for position, argument in enumerate(inputs)]
+        specialized = self.specialized_for(arguments)
         outputs = specialized.body.outputs
         if self._shapes_follow_values and any(_may_be_known(argument) for argument in arguments):
             outputs = specialized.body.bind(arguments, rebuild_node)
@@ -170,10 +193,13 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return Apply(self if same_meaning else specialized, arguments, list(map(placeholder, outputs)))
 
     def body_for(self, arguments: Sequence[Variable]) -> Body:
-        return self._specialized_for(arguments).body
+        return self.specialized_for(arguments).body
 
-    def _adapt(self, position: int, argument: Any) -> Variable:
+    def adapt(self, position: int, argument: Any, n_batch_axes: int = 0) -> Variable:
+        """The argument, converted for the input at this position."""
         declared = self.input_types[position]
+        if n_batch_axes:
+            declared = TensorType(declared.dtype, (None,) * n_batch_axes + declared.shape)
         if isinstance(argument, Variable) and argument.type == declared:
             return argument
         try:
@@ -188,7 +214,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         extra = [new.ndim - getattr(old, "ndim", 0) for new, old in zip(inputs, self.input_types, strict=True)]
         return any(extra) and min(extra) >= 0 and is_elementwise_op(self)
 
-    def _specialized_for(self, arguments: Sequence[Variable]) -> Self:
+    def specialized_for(self, arguments: Sequence[Variable]) -> Self:
         types = [argument.type for argument in arguments]
         return self if self.is_rigid or types == self.input_types else self._specialize(*types)
 
@@ -196,17 +222,17 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     def _specialize(self) -> Callable[..., Any]:
         @lru_cache(maxsize=64)
         def specialize(*types: Type) -> OpFromGraph:
-            return self.redefined(replace(self.definition, body=retype(self.body, [type_() for type_ in types])))
+            inputs = [type_() for type_ in types]
+            if self.definition.core:
+                return self.redefined(definition_with_core(self.definition.core, inputs))
+            return self.redefined(replace(self.definition, body=retype(self.body, inputs)))
 
         return specialize
 
     @cached_property
     def _shapes_follow_values(self) -> bool:
         """Whether a constant argument, such as a size, can make an output's static shape known."""
-        return any(
-            node.op._output_type_depends_on_input_value or getattr(node.op, "_shapes_follow_values", False)
-            for node in self.body.nodes
-        )
+        return any(shapes_follow_values(node.op) for node in self.body.nodes)
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
         # Folding would run the body before the rewrites that make it stable.
@@ -215,28 +241,27 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
     # Derivatives
 
     @property
-    def _has_own_derivatives(self) -> bool:
+    def has_own_derivatives(self) -> bool:
         """Whether a subclass has replaced the methods that the table describes."""
         methods = ("pullback", "pushforward", "connection_pattern")
         return any(getattr(type(self), method) is not getattr(OpFromGraph, method) for method in methods)
 
-    @cached_property
+    @property
     def derivatives(self) -> Derivatives:
-        return Derivatives(self.definition, str(self))
+        if self.definition.core:
+            return self.definition.core.derivatives
+        # A rule may call an op that has had a new rule since.
+        if self._derivatives is None or self._derivatives.revision != revisions.latest():
+            self._derivatives = Derivatives(self.definition, str(self))
+        return self._derivatives
 
     @property
     def link_table(self) -> Table | None:
         """For each output, which inputs it is connected to, and which of those links are null."""
-        return None if self._has_own_derivatives else self.derivatives.table
+        return None if self.has_own_derivatives else self.derivatives.table
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return self._boolean_pattern
-
-    @cached_property
-    def _boolean_pattern(self) -> list[list[bool]]:
-        width = len(self.output_types)
-        rows = self.derivatives.by_target[Mode.REVERSE]
-        return [[digit == "1" for digit in reversed(f"{links.mask:0{width}b}")] for links in rows]
+        return self.derivatives.connection_pattern
 
     def pullback(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]
@@ -262,6 +287,8 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         primals = mode.sides(inputs, outputs)[0]
         if len(seeds) != len(primals):
             raise ValueError(f"The {mode} of {self} needs {len(primals)} term(s), got {len(seeds)}.")
+        if self.definition.core:
+            return batched_derivative(self.definition.core, mode, inputs, outputs, seeds)
         state = Links.of(seeds)
         decided = [links.outcome(state) for links in self.derivatives.by_target[mode]]
         computed = {}
@@ -270,16 +297,12 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             computed = self._derivative_call(mode, state.live_mask)([*inputs, *outputs, *seeds])
         return [computed[target] if term is None else term for target, term in enumerate(decided)]
 
-    @cached_property
-    def _derivative_calls(self) -> dict[tuple[Mode, int], DerivativeCall]:
-        return {}
-
     def _derivative_call(self, mode: Mode, live: int) -> DerivativeCall:
         if self.derivatives.is_transposing(mode):  # this is the body's derivative, which no other caller may get
             return DerivativeCall(self, mode, live, OpFromGraph)
-        if (mode, live) not in self._derivative_calls:
-            self._derivative_calls.setdefault((mode, live), DerivativeCall(self, mode, live, OpFromGraph))
-        return self._derivative_calls[mode, live]
+        if (mode, live) not in (calls := self.derivatives.calls):
+            calls.setdefault((mode, live), DerivativeCall(self, mode, live, OpFromGraph))
+        return calls[mode, live]
 
 
 def _body_of(fgraph: FunctionGraph | FrozenFunctionGraph) -> Body:

@@ -14,8 +14,9 @@ from pytensor.graph.op import Op
 from pytensor.tensor.type import DenseTensorType, continuous_dtypes
 
 from ofg.body import Body, HasBody
-from ofg.graphs import dtype_of, term_dtype, term_placeholder
+from ofg.graphs import dtype_of, substitute, term_dtype, term_placeholder
 from ofg.links import is_disconnected, is_live, is_null, mask_of, null, why_null
+from ofg.python_values import guard
 from ofg.retyping import adapt_argument, retype
 from ofg.reverse import RuleError
 from ofg.zeros import drop_terms
@@ -43,8 +44,12 @@ class Mode(StrEnum):
 class Rule:
     """A callable or an op that gives every target's term, or a list with an entry for each target."""
 
-    def __init__(self, mode: Mode, source: Any, static: Mapping[str, Any] | None = None) -> None:
-        self.mode = mode
+    from_python: Sequence[int] = ()  # the inputs that the op's caller gave as Python values
+
+    def __init__(
+        self, mode: Mode, source: Any, static: Mapping[str, Any] | None = None, from_python: Sequence[int] = ()
+    ) -> None:
+        self.mode, self.from_python = mode, from_python
         self.source = tuple(source) if isinstance(source, list | tuple) else source
         self.static = dict(static or {})
         # Pickling copies a local function, so identity alone would not tell that the copy is this rule.
@@ -117,6 +122,7 @@ class _Call:
         targets: Sequence[int],
     ) -> None:
         self.mode, self.static, self.function, self.targets = rule.mode, rule.static, function, targets
+        self.from_python = rule.from_python
         self.primals = [inputs, outputs] if rule.mode is Mode.REVERSE else [inputs]
         self.seed_primals, self.target_primals = rule.mode.sides(inputs, outputs)
         self.title = f"The {rule.mode} of {owner} ({_describe(function)})"
@@ -152,6 +158,15 @@ class _Call:
 
     def _run(self, seeds: Sequence[Variable]) -> list[Variable]:
         groups = [list(group) for group in (*self.primals, seeds)]
+        guards = {}
+        for position in self.from_python:
+            given = groups[0][position]
+            groups[0][position] = guard(
+                given,
+                f"Input {position} is symbolic in a rule, so Python cannot compare it. Use pt.eq, or make it a "
+                "keyword-only argument of the op and of the rule.",
+            )
+            guards[groups[0][position]] = given
         results = self._run_op(self.function, groups) if isinstance(self.function, Op) else self._run_python(groups)
         results = list(results) if isinstance(results, list | tuple) else [results]
         if len(results) != len(self.targets):
@@ -160,7 +175,7 @@ class _Call:
         for target, term in zip(self.targets, results, strict=True):
             if not isinstance(term, Variable):
                 self._refuse_term(target, type(term).__name__, "For no derivative, return disconnected_type()")
-        return results
+        return substitute(results, guards, [v for group in groups for v in group]) if guards else results
 
     def _run_python(self, groups: list[list[Variable]]) -> Any:
         signature = inspect.signature(self.function)

@@ -6,20 +6,28 @@ from operator import itemgetter
 from threading import Lock
 from typing import Any
 
+from ofg import revisions
+
 _MAX_TRACES = 128
 
 type Pack = Callable[[Sequence[Any]], Any]
 
 
 class Traces[T]:
-    """The most recently used traces. Threads may share it, and a copy or a pickle of it is empty."""
+    """The most recently used traces. Threads may share it, and a copy or a pickle of it is empty.
+
+    Any trace may hold a call of any op, so all are dropped when an op that is in use gets a new rule.
+    """
 
     def __init__(self) -> None:
         self._items: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = Lock()
+        self._lock, self._revision = Lock(), revisions.latest()
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
+            if self._revision != (latest := revisions.latest()):
+                self._items.clear()
+                self._revision = latest
             if (trace := self._items.get(key)) is not None:
                 self._items.move_to_end(key)
             return trace

@@ -17,10 +17,12 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import float_dtypes
 
+from ofg import revisions
 from ofg.derivatives import Definition
 from ofg.graphs import captured_variables, dtype_of, placeholder
 from ofg.op_from_graph import OpFromGraph
 from ofg.pickling import HoldsFunctions
+from ofg.python_values import Watch, has_python_value, stand_in, value_key
 from ofg.rules import Mode, Rule
 from ofg.traces import Pack, Traces, unpack_result
 
@@ -30,10 +32,26 @@ class _Trace:
     op: OpFromGraph
     captured: list[Variable]
     pack: Pack
+    is_general: bool  # whether it holds for any values of the arguments
+
+
+@dataclass(frozen=True)
+class _Tracer:
+    """A function, with what one of its traces tells its rules."""
+
+    function: "TracedOp"
+    static: Mapping[str, Any]
+    from_python: Sequence[int]
+
+    def rules(self) -> dict[Mode, Rule]:
+        return {mode: Rule(mode, rule, self.static, self.from_python) for mode, rule in self.function._rules.items()}
 
 
 class TracedOp(HoldsFunctions):
     """A function of PyTensor variables, each call of which becomes one `OpFromGraph` node."""
+
+    revision = 0  # at which its rules last changed
+    _is_in_use = False
 
     def __init__(self, function: Callable[..., Any], inline: bool | None = None) -> None:
         if not callable(function):
@@ -66,8 +84,9 @@ class TracedOp(HoldsFunctions):
     def _set_rule[F: Callable[..., Any]](self, mode: Mode, rule: F) -> F:
         if not callable(rule):
             raise TypeError(f"The {mode} of {self._name} must be callable, not {type(rule).__name__}.")
-        self._rules[mode] = rule
-        self._traces = Traces()
+        is_new, self._rules[mode] = self._rules.get(mode) is not rule, rule
+        if is_new and self._is_in_use:
+            self.revision = revisions.advance()
         return rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,17 +97,23 @@ class TracedOp(HoldsFunctions):
         bound.apply_defaults()
         static = bound.kwargs
         arguments, literals = self._as_variables(bound.args)
+        from_python = {i: arg for i, arg in enumerate(bound.args) if has_python_value(arg, arguments[i])}
         key: Any = (
             tuple(argument.type for argument in arguments),
             tuple((position, type(value), value) for position, value in literals.items()),
             tuple((name, self._static_key(name, value)) for name, value in static.items()),
+            tuple(from_python),
             pytensor.config.floatX,
         )
-        if (trace := self._traces.get(key)) is None:
-            trace = self._trace(arguments, literals, static)
+        trace = self._traces.get(key)
+        if trace is not None and not trace.is_general:
+            trace = self._traces.get((key, *map(value_key, from_python.values())))
+        if trace is None:
+            trace = self._trace(arguments, from_python, literals, static)
             # A function that makes its own generator must draw anew in each call, as it would inline.
-            if not any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured)):
-                trace = self._traces.add(key, trace)
+            draws = any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured))
+            if not draws and not self._traces.add(key, trace).is_general:
+                self._traces.add((key, *map(value_key, from_python.values())), trace)
         return trace.pack(trace.op.make_node(*arguments, *trace.captured).outputs)
 
     def _as_variables(self, args: Sequence[Any]) -> tuple[list[Variable], dict[int, Any]]:
@@ -142,8 +167,18 @@ class TracedOp(HoldsFunctions):
         # 1, 1.0 and True compare equal, as do 0.0 and -0.0, yet each may trace differently.
         return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
-    def _trace(self, arguments: list[Variable], literals: dict[int, Any], static: Mapping[str, Any]) -> _Trace:
-        inputs = [placeholder(argument) for argument in arguments]
+    def _trace(
+        self,
+        arguments: list[Variable],
+        from_python: dict[int, Any],
+        literals: dict[int, Any],
+        static: Mapping[str, Any],
+    ) -> _Trace:
+        self._is_in_use, watch = True, Watch()
+        inputs = [
+            stand_in(x, from_python[i], watch) if i in from_python and i not in literals else placeholder(x)
+            for i, x in enumerate(arguments)
+        ]
         for variable, parameter in zip(inputs, self._signature.parameters.values(), strict=False):
             if parameter.kind is parameter.VAR_POSITIONAL:
                 break
@@ -161,10 +196,10 @@ class TracedOp(HoldsFunctions):
             raise TypeError(f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}.")
         captured = captured_variables(inputs, outputs)
         op = OpFromGraph([*inputs, *captured], outputs, inline=self._inline, name=self._name)
-        rules = {mode: Rule(mode, rule, static) for mode, rule in self._rules.items()}
-        op = op.redefined(Definition(op.body, rules, n_captured=len(captured)))
-        op.traced_from = self._token
-        return _Trace(op, captured, pack)
+        tracer = _Tracer(self, static, tuple(from_python))
+        op = op.redefined(Definition(op.body, tracer.rules(), n_captured=len(captured)))
+        op.traced_from, op.tracer = self._token, tracer
+        return _Trace(op, captured, pack, is_general=not watch.has_looked)
 
     def __repr__(self) -> str:
         return f"<ofg.op {self._name}{self._signature}>"

@@ -13,9 +13,11 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.type import DenseTensorType, TensorType
 from torch import Tensor
 
+from ofg import revisions
 from ofg.backends.torch.autograd import apply
 from ofg.backends.torch.programs import Program
 from ofg.pickling import HoldsFunctions
+from ofg.python_values import guard
 from ofg.traces import Pack, Traces, unpack_result
 
 _DTYPES = {
@@ -40,17 +42,19 @@ class TorchFunction(HoldsFunctions):
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if not tensors:
             raise TypeError(f"{self._name} needs at least one Torch tensor among its positional arguments.")
-        if len(tensors) < len(args):
+        numbers = tuple(position for position, arg in enumerate(args) if isinstance(arg, float))
+        if numbers:
             floats = [x.dtype for x in tensors if x.is_floating_point()]
             dtype = reduce(torch.promote_types, floats) if floats else torch.float64
             args = tuple(tensors[0].new_ones((), dtype=dtype) * x if isinstance(x, float) else x for x in args)
-        return _call(self._token, args, kwargs)
+        return _call(self._token, revisions.latest(), args, numbers, kwargs)
 
     @torch.compiler.disable
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> Any:
         kwargs = {name: self._static(value) for name, value in kwargs.items()}
         # 1, 1.0 and True compare equal, yet each may trace differently.
         key: list[Hashable] = [pytensor.config.floatX, *[(name, value, repr(value)) for name, value in kwargs.items()]]
+        key.append(tuple(numbers))
         args, tensors, dtypes = list(args), list[Tensor](), set()
         for position, x in enumerate(args):
             if isinstance(x, Tensor):
@@ -62,7 +66,8 @@ class TorchFunction(HoldsFunctions):
             else:
                 args[position] = x = self._static(x)
                 key.append((x, repr(x)))
-        program, pack = self._traces.get(tuple(key)) or self._traces.add(tuple(key), self._trace(args, kwargs))
+        trace = self._traces.get(tuple(key))
+        program, pack = trace or self._traces.add(tuple(key), self._trace(args, numbers, kwargs))
         results = apply(program, self._on_one_device(tensors))
         if torch.bfloat16 in dtypes and sum(dtype.is_floating_point for dtype in dtypes) == 1:
             results = tuple(_recast(x, torch.float32, torch.bfloat16) for x in results)
@@ -97,8 +102,11 @@ class TorchFunction(HoldsFunctions):
         # As in Torch, an axis of length 1 broadcasts.
         return TensorType(_DTYPES[tensor.dtype], [1 if length == 1 else None for length in tensor.shape])()
 
-    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Pack]:
+    def _trace(self, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> tuple[Program, Pack]:
         inputs = {position: self._variable(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+        for position in numbers:
+            refusal = f"Argument {position} of {self._name} is a float, and so an input that Python cannot compare"
+            inputs[position] = guard(inputs[position], f"{refusal}. Use pt.eq, or pass it by keyword.")
         try:
             result = self._function(*(inputs.get(position, arg) for position, arg in enumerate(args)), **kwargs)
         except (TypeError, AttributeError) as error:
@@ -131,7 +139,8 @@ def _recast(x: Tensor, old: torch.dtype, new: torch.dtype) -> Tensor:
 
 
 # Dynamo can trace neither PyTensor nor a custom `jvp`. It records this call whole, and the next stage of the
-# compiler traces what it does to tensors. Only plain values can be arguments, hence the token.
+# compiler traces what it does to tensors. Only plain values can be arguments, hence the token. The revision makes it
+# compile again when an op has been given a new rule.
 @torch.compiler.allow_in_graph
-def _call(token: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return _functions[token].call(args, kwargs)
+def _call(token: str, revision: int, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> Any:
+    return _functions[token].call(args, numbers, kwargs)

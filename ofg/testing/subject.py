@@ -13,6 +13,7 @@ from pytensor.graph.op import Op
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
 from ofg.graphs import dtype_of
+from ofg.python_values import guard
 from ofg.testing.backends import Program, finite_program
 from ofg.testing.findings import CheckFailed, largest_finite
 from ofg.tracing import TracedOp
@@ -106,13 +107,20 @@ def retraced(function: Callable[..., Any], subject: Subject, dtype: str) -> Subj
         return None
 
 
+def _input(array: np.ndarray, shape: tuple[int | None, ...]) -> Variable:
+    variable = pt.tensor(dtype=array.dtype, shape=shape)
+    # Were `n == 2` simply false, another branch would be checked than the one that the caller means.
+    refusal = "check_op makes each argument a variable, which Python cannot compare. Give a setting with a lambda."
+    return variable if array.ndim or array.dtype.kind == "f" else guard(variable, refusal)
+
+
 def _trace(function: Callable[..., Any], arrays: list[np.ndarray], wrt: list[int]) -> Subject:
     # Unknown lengths make the op work out its shapes at run time. Some ops insist on known ones.
     try:
-        inputs = [pt.tensor(dtype=a.dtype, shape=tuple(1 if n == 1 else None for n in a.shape)) for a in arrays]
+        inputs = [_input(array, tuple(1 if n == 1 else None for n in array.shape)) for array in arrays]
         result = function(*inputs)
     except (TypeError, ValueError):
-        inputs = [pt.tensor(dtype=array.dtype, shape=array.shape) for array in arrays]
+        inputs = [_input(array, array.shape) for array in arrays]
         result = function(*inputs)
     results = list(result) if isinstance(result, list | tuple) else [result]
     if not results or not all(isinstance(output, Variable) for output in results):

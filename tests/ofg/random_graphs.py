@@ -1,8 +1,11 @@
 """Random nested programs, run through ofg and through dual numbers, which know nothing of the wrapping.
 
+Some calls are vectorized, which the dual numbers do a row at a time.
+
 As a program, this checks a range of seeds: `python -m tests.ofg.random_graphs 0 10000`.
 """
 
+import itertools
 import sys
 import traceback
 import warnings
@@ -12,6 +15,7 @@ import numpy as np
 import pytensor.tensor as pt
 from numpy.testing import assert_allclose
 from pytensor.gradient import disconnected_grad, grad, pushforward, undefined_grad
+from pytensor.graph.replace import vectorize_graph
 
 import ofg
 from ofg.links import is_null
@@ -35,6 +39,37 @@ def surrogates():
     return ops
 
 
+def ragged_surrogate():
+    """The same again, where only the rule has a length that depends on values."""
+    op = ofg.op(lambda x: pt.tanh(x))
+
+    @op.pullback
+    def _(inputs, outputs, cotangents):
+        term, k = (1 - outputs[0] ** 2) * cotangents[0], count(inputs[0])
+        return 1.5 * pt.concatenate([term[:k], term[k:]])
+
+    return op
+
+
+def with_residual():
+    """exp, whose rule reads a second output that it gives no derivative, and whose length depends on values."""
+    op = ofg.op(lambda x: (pt.exp(pt.sin(x)), pt.tile(pt.cos(x), 1 + count(x))))
+    op.pullback(lambda inputs, outputs, cotangents: cotangents[0] * outputs[0] * outputs[1][:LENGTH])
+    return lambda x: op(x)[0]
+
+
+def count(x):
+    return (x > CUT).sum()
+
+
+def first(x):
+    return np.arange(LENGTH) < count(x)
+
+
+def element(x, position):
+    return duals.matmul(x, np.outer(EYE[position], np.ones(LENGTH)))
+
+
 def both(function):
     return (lambda *xs: function(pt, *xs)), (lambda *xs: function(duals, *xs))
 
@@ -52,7 +87,7 @@ def dual_surrogate(x):
 
 
 EYE, CUT = np.eye(LENGTH), 0.1234
-MIDDLE = np.outer(EYE[1], EYE[1])
+MIDDLE, PADDED = np.outer(EYE[1], EYE[1]), np.array([[0, 1, 0], [0, 0, 0], [0, 0, 1]])
 # name: (arity, in PyTensor, on duals). Every value is a vector of one length, and stays of moderate size.
 PRIMITIVES = {
     "sin": (1, pt.sin, duals.sin),
@@ -76,8 +111,26 @@ PRIMITIVES = {
     "constant": (0, lambda: pt.constant([0.5, -1.0, 2.0]), lambda: np.array([0.5, -1.0, 2.0])),
     "stop": (1, disconnected_grad, duals.value),
     "null": (1, undefined_grad, duals.value),
-    **{f"surrogate{i}": (1, op, dual_surrogate) for i, op in enumerate(surrogates())},
+    **{f"surrogate{i}": (1, op, dual_surrogate) for i, op in enumerate([*surrogates(), ragged_surrogate()])},
+    "residual": (1, with_residual(), lambda x: duals.exp(duals.sin(x))),
+    "pad": (1, *linear(lambda x: pt.join(0, pt.zeros(x.shape), x).reshape((x.shape[0], 2))[:, 1], PADDED)),
+    # An op, since stock's own gradient of a repeated index is wrong.
+    "overwrite": (2, *linear(ofg.op(lambda x, y: x[[1, 1]].set(y[1:])), EYE - MIDDLE, np.outer(EYE[2], EYE[1]))),
+    "pick": (2, lambda x, y: pt.sin(x * y[count(x) % LENGTH]), lambda x, y: duals.sin(x * element(y, count(x) % 3))),
+    # The lengths within these depend on values.
+    "head": (2, lambda x, y: x + pt.sin(y[: count(x)]).sum(), lambda x, y: x + total(duals.sin(y) * first(x))),
+    "mask": (2, lambda x, y: x + pt.cos(y[x > CUT]).sum(), lambda x, y: x + total(duals.cos(y) * (x > CUT))),
+    "nonzero": (2, lambda x, y: x + y[(x > CUT).nonzero()[0]].sum() / 3, lambda x, y: x + total(y * (x > CUT)) / 3),
+    "arange": (1, lambda x: x * (pt.arange(count(x)) / 3).sum(), lambda x: x * (np.arange(count(x)) / 3).sum()),
+    "alloc": (1, lambda x: pt.alloc(pt.sin(x), count(x), LENGTH).sum(0), lambda x: duals.sin(x) * count(x)),
+    "repeat": (1, lambda x: x + pt.repeat(x / 9, count(x)).sum(), lambda x: x + total(x / 9) * count(x)),
+    "set_head": (2, lambda x, y: y[: count(x)].set(x[0]), lambda x, y: duals.where(first(x), element(x, 0), y)),
+    "inc_mask": (2, lambda x, y: y[x > CUT].inc(x[0]), lambda x, y: y + element(x, 0) * (x > CUT)),
 }
+# How an argument of a vectorized call is batched: (its batch shape, whether that is static). Its rows are the
+# vector and its reverse, and the result is the sum of the output's rows with these weights.
+BATCHES = [((), True), ((), True), ((2,), True), ((2,), False), ((1,), True), ((2, 1), True)]
+WEIGHTS = np.array([[0.4, -0.3], [0.2, 0.5]])
 
 
 @dataclass
@@ -88,6 +141,7 @@ class Program:
     inline: bool | None = None
     decorated: bool = False
     pattern: list | None = None
+    batches: list | None = None
 
 
 def draw(rng, n_inputs, depth):
@@ -108,7 +162,9 @@ def draw(rng, n_inputs, depth):
         n_values += len(what.outputs) if isinstance(what, Program) else 1
     outputs = [n_values - 1, *recent(rng.integers(3))]
     pattern = (rng.random((n_inputs, len(outputs))) < 0.7).tolist() if rng.random() < 0.15 else None
-    return Program(n_inputs, steps, outputs, [None, True, False][rng.integers(3)], rng.random() < 0.3, pattern)
+    batches = [BATCHES[i] for i in rng.integers(len(BATCHES), size=n_inputs)] if rng.random() < 0.35 else None
+    inline = [None, True, False][rng.integers(3)]
+    return Program(n_inputs, steps, outputs, inline, rng.random() < 0.3, pattern, batches)
 
 
 def interpret(program, inputs, primitive, call):
@@ -124,6 +180,23 @@ def in_pytensor(program, inputs):
 
 
 def call_as_op(program, arguments):
+    if program.batches is None:
+        return call_one_row(program, arguments)
+    rows = [pt.dvector() for _ in arguments]
+    batched = {row: batch_of(x, *how) for row, x, how in zip(rows, arguments, program.batches, strict=True)}
+    return [
+        (output * WEIGHTS[..., None]).sum((0, 1)) for output in vectorize_graph(call_one_row(program, rows), batched)
+    ]
+
+
+def batch_of(x, shape, is_static):
+    if 2 not in shape:
+        return pt.shape_padleft(x, len(shape))
+    rows = pt.stack([x, x[::-1]])[: None if is_static else x.shape[0]]
+    return rows[:, None] if len(shape) == 2 else rows
+
+
+def call_one_row(program, arguments):
     if program.decorated and program.pattern is None:
         return list(ofg.op(lambda *xs: tuple(in_pytensor(program, xs)), inline=program.inline)(*arguments))
     inputs = [pt.dvector() for _ in arguments]
@@ -136,12 +209,23 @@ def on_duals(program, inputs):
 
 
 def call_on_duals(program, arguments):
+    if program.batches is None:
+        return row_on_duals(program, arguments)
+    totals = [0] * len(program.outputs)
+    for i, j in itertools.product(range(2), repeat=2):
+        is_reversed = [{(2,): j, (2, 1): i}.get(shape) for shape, _ in program.batches]
+        row = [duals.matmul(x, EYE[::-1]) if flag else x for x, flag in zip(arguments, is_reversed, strict=True)]
+        totals = [t + output * WEIGHTS[i, j] for t, output in zip(totals, row_on_duals(program, row), strict=True)]
+    return totals
+
+
+def row_on_duals(program, arguments):
     level = max(map(duals.level, arguments))
     if program.pattern is None or not level:
         return on_duals(program, arguments)
     primals, tangents = zip(*(duals.split(argument, level) for argument in arguments), strict=True)
     results = []
-    for j, primal in enumerate(call_on_duals(program, primals)):
+    for j, primal in enumerate(row_on_duals(program, primals)):
         cut = [
             duals.Dual(p, t * float(row[j]), level)
             for p, t, row in zip(primals, tangents, program.pattern, strict=True)
@@ -178,7 +262,7 @@ def has_null(program):
 def check(seed):
     rng = np.random.default_rng(seed)
     program = draw(rng, N_INPUTS, depth=3)
-    program.pattern = None
+    program.pattern = program.batches = None
     xs = [pt.dvector() for _ in range(N_INPUTS)]
     point, tangents = (list(rng.normal(size=(N_INPUTS, LENGTH))) for _ in range(2))
     cotangents = list(rng.normal(size=(len(program.outputs), LENGTH)))
@@ -249,6 +333,7 @@ if __name__ == "__main__":
     import pytensor
 
     pytensor.config.on_opt_error = pytensor.config.on_shape_error = "raise"
+    pytensor.config.cxx = ""
     warnings.simplefilter("ignore")
     seeds, failed = range(int(sys.argv[1]), int(sys.argv[2])), []
     for seed in seeds:

@@ -1,4 +1,4 @@
-"""Calling an op: other types, batches, captured variables, scans and linkers."""
+"""Calling an op: other types, captured variables, scans and linkers."""
 
 import collections
 import gc
@@ -9,15 +9,13 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from pytensor.gradient import grad, zero_grad
-from pytensor.graph.replace import vectorize_graph
+from pytensor.gradient import grad, grad_scale
 from pytensor.graph.utils import MissingInputError
-from pytensor.tensor.blockwise import Blockwise
 
 import ofg
 from ofg import OpFromGraph
 from tests.ofg.routes import each_inline
-from tests.support import AWKWARD_NAME, PLAIN, T, X, Y, compile_graph, evaluate, ops_of
+from tests.support import AWKWARD_NAME, PLAIN, T, X, Y, compile_graph, evaluate
 
 x, y = pt.dvectors("xy")
 
@@ -73,6 +71,43 @@ def test_an_elementwise_body_takes_a_higher_rank():
     assert_allclose(evaluate(grad(out.sum(), y), {M: m, y: Y}), np.sin(m).sum(axis=0))
 
 
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_an_argument_of_higher_rank_broadcasts_against_the_others_as_it_does_inline(shape):
+    a, A, values = pt.dscalar(), pt.tensor(shape=(None,) * len(shape)), np.random.default_rng(0).normal(size=shape)
+    out = OpFromGraph([a, x], [OpFromGraph([a, x], [pt.sin(a) * x])(a, x) + 1])(A, x)
+    value, slope = evaluate([out, grad(out.sum(), A)], {A: values, x: X}, PLAIN)
+    assert_allclose(value, np.sin(values) * X + 1, strict=True)
+    assert_allclose(slope, np.cos(values) * X, strict=True)
+    summing = OpFromGraph([a, x], [a * x], pullback=lambda i, o, g: [(g[0] * i[1]).sum(), g[0] * i[0]])
+    with pytest.raises(TypeError, match=r"written for inputs of ranks \[0, 1\]"):
+        summing(A, x)
+
+
+def test_a_constant_that_float32_cannot_hold_keeps_its_value():
+    v = pt.fvector()
+    assert_allclose(evaluate(OpFromGraph([x], [pt.log(x + 1e-50)])(v), {v: np.float32([0])}), np.log(1e-50))
+
+
+def test_a_wider_integer_is_not_truncated():
+    narrow, wide = pt.ivector(), pt.lvector()
+    op = OpFromGraph([narrow], [pt.zeros_like(narrow)[1:].inc(narrow[:-1]), pt.stack([narrow[1], narrow[0]])])
+    assert_array_equal(evaluate(op(wide), {wide: [2**40, 1]}), [[0, 2**40], [1, 2**40]])
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda v: pytensor.scan(pt.add, v, pt.zeros((), v.dtype), return_updates=False)[-1],
+        lambda v: pytensor.scan(lambda element: -element, -v, return_updates=False).sum(),
+        lambda v: v.sum(acc_dtype=v.dtype),
+    ],
+    ids=["state", "sequence", "accumulator"],
+)
+def test_a_wider_float_keeps_its_digits(total):
+    v = pt.fvector()
+    assert evaluate(OpFromGraph([v], [total(v)])(x), {x: [1 + 2**-40, 2**-41]}) == 1 + 3 * 2**-41
+
+
 @pytest.mark.parametrize(
     ("template", "argument", "message"),
     [
@@ -124,6 +159,26 @@ def test_the_sign_of_a_zero_constant_is_kept(inline):
     assert_allclose([evaluate(op(x), {x: [1.0]}, PLAIN) for op in ops], [[np.pi], [-np.pi]])
 
 
+def test_a_negative_zero_crosses_a_kept_call():
+    angle = OpFromGraph([x, y], [pt.arctan2(x, y)], inline=False)
+    mask = OpFromGraph([y], [pt.switch(y > 0, y, -0.0)], inline=False)
+    got = evaluate([angle(np.array([-0.0]), y), pt.arctan2(mask(y), y)], {y: [-1.0]})
+    assert_allclose(got, [[-np.pi]] * 2)
+
+
+@each_inline
+def test_overwriting_a_result_spares_the_argument(inline):
+    out, mine = pt.inc_subtensor(OpFromGraph([x], [x], inline=inline)(x)[::-1][0], 1.0, inplace=True), X.copy()
+    assert_allclose(pytensor.function([x], out, PLAIN, accept_inplace=True)(mine), X[::-1] + np.eye(3)[0])
+    assert_array_equal(mine, X)
+
+
+def test_ops_that_scale_their_gradients_differently_stay_apart():
+    steps = [OpFromGraph([x], [grad_scale(x, factor)]) for factor in (2, 3)]
+    last = [pytensor.scan(step, outputs_info=x, n_steps=2, return_updates=False)[-1] for step in steps]
+    assert_allclose(evaluate([grad(out.sum(), x) for out in last], {x: [1.0]}, PLAIN), [[4], [9]])
+
+
 @each_inline
 def test_an_op_around_a_scan(inline):
     @ofg.op(inline=inline)
@@ -134,19 +189,6 @@ def test_an_op_around_a_scan(inline):
     slope = grad(cube(x).sum(), x)
     got = evaluate([cube(x), slope, ofg.jvp(cube(x), x, T), ofg.jvp(slope, x, T)], {x: X})
     assert_allclose(got, [X**3, 3 * X**2, 3 * X**2 * T, 6 * X * T])
-
-
-@each_inline
-@pytest.mark.parametrize("batch", [(4,), (0,), (2, 3)])
-def test_vectorizing_needs_no_loop(batch, inline):
-    M, m = pt.tensor(shape=(None,) * (len(batch) + 1)), np.random.default_rng(0).normal(size=(*batch, 3))
-    op = OpFromGraph([x, y], [(pt.sin(x) * y).sum() + zero_grad(x)[0], 2 * y], inline=inline)
-    total, doubled = vectorize_graph(op(x, y), {x: M})
-    compiled = compile_graph([M, y], [total, doubled, *grad(total.sum(), [M, y]), ofg.jvp(total, y, T)])
-    assert not any(isinstance(op, Blockwise) for op in ops_of(compiled))
-    expected = [np.sin(m) @ Y + m[..., 0], 2 * Y, np.cos(m) * Y, np.sin(m).reshape(-1, 3).sum(0), np.sin(m) @ T]
-    for got, wanted in zip(compiled(m, Y), expected, strict=True):
-        assert_allclose(got, wanted, strict=True)
 
 
 def test_a_function_is_traced_once_for_each_signature():
@@ -241,13 +283,6 @@ def test_shared_and_outer_variables_are_captured(rule):
 def test_each_call_of_a_function_that_makes_a_generator_draws_anew():
     noisy = ofg.op(lambda v: pt.random.normal(v, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1])
     assert not np.allclose(*evaluate([noisy(x), noisy(x)], {x: X}))
-
-
-def test_a_rule_set_after_a_call_applies_to_later_calls():
-    double = ofg.op(lambda v: 2 * v)
-    before = double(x)
-    double.pullback(lambda inputs, outputs, cotangents: cotangents)
-    assert_allclose(evaluate([grad(out.sum(), x) for out in (before, double(x))], {x: X}), [[2] * 3, [1] * 3])
 
 
 def test_a_dropped_op_is_freed():

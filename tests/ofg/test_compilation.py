@@ -1,5 +1,6 @@
 """Wrapping is free: nothing is computed twice or in vain, and nothing becomes less stable."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -119,6 +120,20 @@ def test_by_default_a_call_that_a_rewrite_must_cross_is_inlined_however_many_the
     for got, expected in zip(derivatives(ofg.op(lambda v: inside(v))), derivatives(inside), strict=True):
         assert np.isfinite(got).all()
         assert_allclose(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "point", "expected"),
+    [
+        (pt.exp, lambda v: v - 1, 1e-20, 1e-20),
+        (pt.sigmoid, lambda v: ofg.op(lambda u: 1 - u)(v), 100.0, np.exp(-100)),
+        (pt.erf, lambda v: 1 - v, 10.0, math.erfc(10)),
+    ],
+)
+def test_by_default_no_call_is_kept_between_a_function_and_the_one_that_it_cancels(inside, outside, point, expected):
+    op = ofg.op(lambda v: inside(v))
+    outputs = [outside(op(x[i])) for i in range(MANY_CALLS)]
+    assert_allclose(evaluate(outputs, {x: [point] * MANY_CALLS}, REWRITTEN.excluding("fusion")), expected, rtol=1e-13)
 
 
 def test_a_kept_call_gets_loops():

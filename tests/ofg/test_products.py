@@ -136,3 +136,17 @@ def test_results_take_the_form_of_what_was_asked_for():
 def test_bad_arguments_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_sum_that_is_rounded_to_an_integer_is_no_logsumexp():
+    v = pt.dvector()
+    rounded = pt.log(pt.exp(v).sum(dtype="int64", acc_dtype="float64"))
+    assert_allclose(evaluate(ofg.vjp(rounded, v, 1.0), {v: [1.0, 2.0]}), [0, 0])
+
+
+def test_a_branch_of_piecewise_sees_its_arguments_own_shape():
+    v, taken = pt.dvector(), pt.matrix(dtype="bool")
+    out = ofg.piecewise(taken, lambda u: u / u.shape[0] + (pt.sqrt(u) > 0).sum(), lambda u: 0, v)
+    value, slope = evaluate([out, ofg.vjp(out.sum(), v, 1.0)], {v: [0.0, 4.0], taken: np.ones((3, 2), bool)})
+    assert_allclose(value, [[1, 3]] * 3)
+    assert_allclose(slope, [1.5, 1.5])

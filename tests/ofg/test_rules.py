@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
-from pytensor.gradient import DisconnectedType, disconnected_grad, disconnected_type, grad
+from pytensor.gradient import DisconnectedType, NullTypeGradError, disconnected_grad, disconnected_type, grad
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 
@@ -248,6 +248,53 @@ def test_a_fresh_process_unpickles_a_graph_whose_rules_refer_to_their_op(tmp_pat
         print(*compiled([0.0]), *(term.eval({x: [0.0]}, mode="FAST_COMPILE")[0] for term in terms))
     """
     assert run_python(code, cwd=tmp_path).split() == ["2.0", "4.0", "2.0"]
+
+
+def curvatures(cost, wrt):
+    slope = grad(cost, x)
+    return [grad(slope @ T, wrt), ofg.jvp(slope, wrt, T), grad(ofg.jvp(cost, x, T), wrt)]
+
+
+@each_inline
+@pytest.mark.parametrize("how", ["outputs", "call", "forward", "pattern"])
+def test_an_output_that_only_the_rule_reads_has_its_second_derivative(how, inline):
+    def pullback(inputs, outputs, cotangents):
+        root = (op(*inputs) if how == "call" else outputs)[1]
+        return cotangents[0] / root**2
+
+    op = ofg.op(lambda v: (pt.log(v).sum(), pt.sqrt(v)), inline=inline)
+    if how == "forward":
+        op.pushforward(lambda i, t: [(t[0] / op(*i)[1] ** 2).sum(), disconnected_type()])
+    elif how == "pattern":
+        op = OpFromGraph([x], list(op(x)), pullback=pullback, connection_pattern=[[True, False]], inline=inline)
+    else:
+        op.pullback(pullback)
+    assert ofg.connections(op(x)).tolist() == [["connected", "disconnected"]]
+    assert_allclose(evaluate(curvatures(op(x)[0], x), {x: X}, PLAIN), [-T / X**2] * 3)
+
+
+def test_a_second_derivative_sees_a_cut_input_through_an_output_and_the_rule_through_the_rest():
+    op = OpFromGraph([x, y], [pt.exp(x * y)], pullback=lambda i, o, g: [5 * o[0] * g[0], disconnected_type()])
+    got = evaluate([*curvatures(op(x, y).sum(), y), *curvatures(op(x, y).sum(), x)], {x: X, y: Y}, PLAIN)
+    assert_allclose(got, [5 * X * np.exp(X * Y) * T] * 3 + [25 * np.exp(X * Y) * T] * 3)
+
+
+def test_a_slope_that_a_black_box_returns_has_a_null_derivative():
+    op = OpFromGraph([x], [Opaque()(x), pt.sqrt(1 + Opaque()(x) ** 2)], pullback=lambda i, o, g: g[0] * o[1])
+    out = op(x)[0]
+    slope = grad(out.sum(), x)
+    got = evaluate([slope, ofg.jvp(out, x, T), FORWARD["pushforward"](out, x, seed)], {x: X}, PLAIN)
+    assert_allclose(got, [np.cosh(X), np.cosh(X) * T, np.cosh(X) * T])
+    with pytest.raises(NullTypeGradError, match="Opaque"):
+        grad(slope.sum(), x)
+
+
+def test_a_rule_is_believed_that_a_black_box_does_not_depend_on_its_starting_point():
+    def pullback(inputs, outputs, cotangents):
+        return [pt.sqrt(1 + outputs[0] ** 2) * cotangents[0], disconnected_type()]
+
+    out = OpFromGraph([x, y], [Opaque()(x + 0 * y)], pullback=pullback)(x, 2 * x)
+    assert_allclose(evaluate(curvatures(out.sum(), x), {x: X}, PLAIN), [np.sinh(X) * T] * 3)
 
 
 def test_a_subclass_may_override_the_methods():

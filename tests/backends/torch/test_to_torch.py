@@ -224,6 +224,24 @@ def test_arguments_follow_torch():
     assert_close(torch.autograd.grad(result.scaled.sum(), y)[0], torch.full((1, 3), 0.4))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, ofg.op], ids=["function", "op"])
+def test_a_float_cannot_be_compared_in_python(wrap):
+    function = to_torch(wrap(lambda x, power: x if power == 1 else x**power))
+    with pytest.raises(TypeError, match=r"Argument 1 of .* is a float"):
+        function(leaf(X), 1.0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_new_rule_reaches_a_function_that_has_been_called(compiled):
+    double = ofg.op(lambda x: 2 * x)
+    function = to_torch(lambda x: double(x).sum())
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    for before, after in [(2, 7), (7, 11), (11, 2)]:
+        x = leaf(X)
+        assert torch.autograd.grad(function(x), x)[0].tolist() == [before] * 3
+        double.pullback(lambda inputs, outputs, cotangents, slope=after: slope * cotangents[0])
+
+
 def test_an_op_with_fixed_types_converts_too():
     x = pt.dvector()
     function = to_torch(ofg.OpFromGraph([x], [x**2], pullback=lambda inputs, outputs, terms: [5 * terms[0]]))
