@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-# `import ofg` starts here. Importing only a submodule would not wait for a thread that is in the middle of PyTensor.
-import pytensor  # noqa: F401
 from pytensor.compile.aliasing import alias_root
 from pytensor.compile.mode import optdb
 from pytensor.compile.ops import deep_copy_op
