@@ -10,8 +10,10 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
+from pytensor.tensor.rewriting.subtensor import _advanced_indices_jointly_unique
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, unflatten_index_variables
 
+from ofg import compilation
 from ofg.respelling import Producer, respells
 from ofg.tracing import op
 
@@ -77,11 +79,26 @@ class _SealedWrite(SymbolicOp):
         return self.stock.make_node(*inputs).outputs
 
 
+@node_rewriter([AdvancedIncSubtensor])
+def seal_write(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Stock's spelling needs the seal too, where the graph reads by the same indices and those may repeat."""
+    if not (node.op.set_instead_of_inc and compilation.current(fgraph)) or node.op.inplace:
+        return None
+    indices = node.inputs[2:]
+    readers = (client for client, _ in fgraph.clients[indices[0]] if isinstance(client.op, AdvancedSubtensor))
+    if not any(reader.inputs[1:] == indices for reader in readers):
+        return None
+    if _advanced_indices_jointly_unique(unflatten_index_variables(indices, node.op.idx_list), fgraph):
+        return None
+    return _SealedWrite(stock=node.op)(*node.inputs, return_list=True)
+
+
 @node_rewriter([_SealedWrite])
 def unseal_write(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return node.op.build_inner_graph(*node.inputs)
 
 
+optdb.register("ofg_seal_writes", dfs_rewriter(seal_write), "fast_run", "fast_compile", position=0.02)
 optdb.register("ofg_unseal_writes", dfs_rewriter(unseal_write), "minimum_compile", position=3.4)
 
 

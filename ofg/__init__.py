@@ -1,6 +1,12 @@
 """Composite PyTensor ops with exact derivatives, compiled to SIMD loops."""
 
-from ofg import aliasing, inlining, outlining, testing  # noqa: F401  (the first three register compiler passes)
+from pathlib import Path as _Path
+
+# In a checkout, this folder holds links to the other layers. Git on Windows writes each link as a plain file.
+if _Path(__file__).with_name("backends").is_file():
+    __path__.append(str(_Path(__file__).parents[1]))
+
+from ofg import aliasing, inlining, outlining, short_scans, testing  # noqa: F401  (most only register passes)
 from ofg.backends import torch as _torch  # noqa: F401  (registers a mode)
 from ofg.backends.numba.explain import explain
 from ofg.gradients.indexing import inc_subtensor, set_subtensor

@@ -21,13 +21,26 @@ def run(*command, cwd):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def copy_checkout(source, has_links):
     for folder in SOURCES:
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    for folder in () if has_links else SOURCES[1:]:  # as Git writes them on Windows
+        (source / "ofg" / folder).unlink()
+        (source / "ofg" / folder).write_text(f"../{folder}")
+
+
+def test_a_checkout_without_links_imports_its_own_layers(tmp_path):
+    copy_checkout(tmp_path, has_links=False)
+    printed = run_python("import ofg; print(ofg.gradients.softmax.__file__)", cwd=tmp_path)
+    assert printed.strip() == str(tmp_path / "gradients/softmax.py")
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    copy_checkout(source, has_links=route == "git")
     if route == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
         (requirement,) = (source / "dist").glob("*.whl")
