@@ -67,6 +67,9 @@ class KnownLengths(Feature):
         value = list(self._shape(write.inputs[1]))
         return any(value == self._selected(write, array) for array in (write.inputs[0], write.outputs[0]))
 
+    def have_one_shape(self, variables: Sequence[Variable]) -> bool:
+        return all(self._shape(variable) == self._shape(variables[0]) for variable in variables)
+
     def _shape(self, variable: Variable) -> Sequence[Name]:
         unknown = [("axis", variable, axis) for axis in range(variable.type.ndim)]
         return _with_static(self._shapes.setdefault(variable, unknown), variable)

@@ -90,7 +90,7 @@ class _Reader:
 
     def _as_writes(self, node: Apply, output: Any) -> _Writes | None:
         op, inputs = node.op, node.inputs
-        if op == pt.add and all(_is_like(term, output) for term in inputs):
+        if op == pt.add and all(term.dtype == output.dtype for term in inputs) and self.lengths.have_one_shape(inputs):
             found = _Writes()
             for term in inputs:
                 found.extend(self._operand(term))
@@ -129,13 +129,6 @@ class _Reader:
         else:
             found.writes.append(_Write(((view, indices),), value))
         return found
-
-
-def _is_like(variable: Any, other: Any) -> bool:
-    """Whether `variable` fills the shape of `other` without being broadcast or cast."""
-    if (variable.dtype, variable.ndim) != (other.dtype, other.ndim):
-        return False
-    return all(theirs or not mine for mine, theirs in zip(variable.broadcastable, other.broadcastable, strict=True))
 
 
 def _only_reverses(op: Subtensor, operands: Sequence[Variable]) -> bool:
@@ -190,7 +183,7 @@ def write_in_place(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     return IncViews(node.op.paths, inplace=True).make_node(*node.inputs).outputs
 
 
-# After stock has merged what it can. Like stock's, this does not check that the terms of a sum have one shape.
+# After stock has merged what it can. Like stock's, this reads the buffer's shape off the graph.
 optdb.register("ofg_one_buffer", GatherWrites(), "fast_run", "shape_unsafe", position=3.5)
 optdb.register(
     "ofg_write_in_place",

@@ -22,6 +22,8 @@ def lane_function(op: ps.ScalarOp, dtypes: Sequence[str]) -> tuple[Any, str | No
 def _jitted(op: ps.ScalarOp, dtypes: tuple[str, ...], fastmath: bool) -> tuple[Any, str | None]:
     node = op.make_node(*(ps.get_scalar_type(dtype)() for dtype in dtypes))
     function, key = numba_funcify_and_cache_key(op, node=node)
+    # Stock's key has only the op's class, though its code calls whichever function the instance names.
+    key = key and f"{key} {getattr(op, 'nfunc_spec', None)}"
     if inspect.getfullargspec(inspect.unwrap(function)).varargs is None:
         return function, key
     # An op that runs in object mode takes `*inputs`, which only Numba's own calls know how to pack.

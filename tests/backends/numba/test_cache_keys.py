@@ -14,7 +14,7 @@ from ofg.backends.numba.objects import kernel_name
 from ofg.backends.numba.planner import plan_region
 from ofg.backends.numba.target import numba_target
 from ofg.body import Body
-from tests.backends.numba.user_ops import ComparedShift, HalfLog, JittedShift, NotAPower, Shift
+from tests.backends.numba.user_ops import ComparedShift, HalfLog, JittedShift, NotAPower, NumPyFunction, Shift
 from tests.support import X, compile_enabled, loops_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numba will use object mode")
@@ -39,6 +39,13 @@ def test_each_step_calls_its_own_instance_of_a_scalar_op(kind):
         compiled = compile_enabled([x], shifted(kind, amounts, x), "NUMBA")
         assert len(loops_of(compiled)) == 1
         assert_allclose(compiled(X), in_numpy(amounts, X))
+
+
+def test_instances_that_name_different_numpy_functions_stay_apart():
+    for name in ("sinh", "cosh"):
+        compiled = compile_enabled([x], Elemwise(NumPyFunction(name))(pt.tanh(x)), "NUMBA")
+        assert loops_of(compiled)
+        assert_allclose(compiled(X), getattr(np, name)(np.tanh(X)))
 
 
 def test_ops_whose_settings_are_not_compared_keep_them():

@@ -77,6 +77,14 @@ def test_a_nested_write_broadcasts_at_run_time_or_is_refused(mode):
         compiled(X, X, 3)
 
 
+def test_a_sum_of_writes_refuses_terms_of_different_lengths():
+    terms = [pt.zeros_like(vector)[:1].inc(1.0)[::-1] for vector in (x, y)]
+    compiled = compile_enabled([x, y], pt.add(*terms))
+    assert_array_equal(compiled(X, X), [0, 0, 2])
+    with pytest.raises(ValueError, match="broadcast"):
+        compiled(X, X[:2])
+
+
 def test_the_same_slice_of_another_array_may_broadcast_at_run_time():
     compiled = compile_enabled([x, y], pt.tanh(pt.zeros_like(x)[1:].inc(pt.exp(y[1:]))), "NUMBA")
     assert_allclose(compiled(X, [9.0, 0.0]), np.tanh([0, 1, 1]))

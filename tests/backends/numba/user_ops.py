@@ -53,3 +53,10 @@ def _jit_half_log(op, node, **kwargs):
 @register_funcify_and_cache_key(NotAPower)
 def _jit_not_a_power(op, node, **kwargs):
     return numba_njit(lambda x, y: x * y), "not a power"
+
+
+class NumPyFunction(ps.UnaryScalarOp):
+    __props__ = ("nfunc_spec",)
+
+    def __init__(self, name):
+        self.nfunc_spec = name, 1, 1
