@@ -38,3 +38,5 @@ $(VENV)/has-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install $(PINNED) uv
 	$(BIN)/uv pip install $(PINNED) --python $(BIN)/python --editable '.[dev]'
 	@touch $@ $(VENV)/has-ofg
+
+include scripts/platforms.mk

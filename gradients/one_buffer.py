@@ -24,7 +24,7 @@ from pytensor.tensor.type import DenseTensorType, float_dtypes
 from ofg import compat, compilation
 from ofg.gradients.known_lengths import known_lengths
 from ofg.gradients.view_writes import IncViews, Index, Reshape, Scatter, Unshuffle, View
-from ofg.graphs import is_zeros
+from ofg.graphs import dtype_of, is_zeros
 
 # Numba's time grows faster than a function's length, so more writes than this take several nodes.
 _MAX_OPERANDS = 200
@@ -90,7 +90,11 @@ class _Reader:
 
     def _as_writes(self, node: Apply, output: Any) -> _Writes | None:
         op, inputs = node.op, node.inputs
-        if op == pt.add and all(term.dtype == output.dtype for term in inputs) and self.lengths.have_one_shape(inputs):
+        if (
+            op == pt.add
+            and all(dtype_of(term) == output.dtype for term in inputs)
+            and self.lengths.have_one_shape(inputs)
+        ):
             found = _Writes()
             for term in inputs:
                 found.extend(self._operand(term))

@@ -64,10 +64,10 @@ def run_time_broadcast(draw):
         lambda: pt.cos(pt.concatenate([short[:1], short])[1:]),
     ]
     base = draw.pick([pt.zeros_like(draw.a), pt.tanh(draw.a), draw.given])
-    part, value = base[draw.pick([np.s_[1:], np.s_[:-1], np.s_[:0:-1]])], draw.pick(values)()
-    if base.ndim > 1 and draw.rng.random() < 0.3:  # with one vector alone for an index, the Python linker refuses
-        return [base[draw.at[1:], :].inc(value)] * 2
-    return [draw.write(part, value)] * 2
+    # Stock's Python linker refuses to broadcast for a lone index vector, and its rewrites assume that nothing does.
+    if base.ndim > 1 and draw.rng.random() < 0.3:
+        return [base[draw.at[1:], :].inc(draw.pick(values[:2])())] * 2
+    return [draw.write(base[draw.pick([np.s_[1:], np.s_[:-1], np.s_[:0:-1]])], draw.pick(values)())] * 2
 
 
 def discrete_write(draw):
