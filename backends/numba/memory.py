@@ -19,6 +19,7 @@ from ofg.backends.numba.plan import Buffer, Place, Plan, Problem
 from ofg.backends.numba.vectors import Lanes
 
 _HUGE_BLOCK = 2**22  # bytes, from which NumPy too asks for huge pages
+_MADV_HUGEPAGE = 14  # Linux's, which `mmap` has only there
 _LARGEST_ARRAY = 2**48  # elements, so that no sum of sizes in bytes can overflow
 
 
@@ -143,4 +144,4 @@ class Memory:
     def _prefer_huge_pages(self, address: Int, n_bytes: Integer) -> None:
         if "linux" in self._single.target.triple and isinstance(n_bytes, Int):
             with self._code.when(n_bytes >= _HUGE_BLOCK, likely=False):
-                self._code.call_external("madvise", address & -mmap.PAGESIZE, n_bytes, mmap.MADV_HUGEPAGE)
+                self._code.call_external("madvise", address & -mmap.PAGESIZE, n_bytes, _MADV_HUGEPAGE)
