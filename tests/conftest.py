@@ -3,14 +3,15 @@ import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 # Before PyTensor is imported: start from an empty compile cache, and let no rewrite fail quietly.
-_cache = tempfile.mkdtemp(prefix="ofg-tests-")
+_cache = Path(tempfile.mkdtemp(prefix="ofg-tests-"))
 atexit.register(shutil.rmtree, _cache, ignore_errors=True)
-os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache},on_opt_error=raise,on_shape_error=raise"
+os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache.as_posix()},on_opt_error=raise,on_shape_error=raise"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 pytest_plugins = ["ofg.testing.fixtures"]

@@ -64,9 +64,9 @@ def run_time_broadcast(draw):
         lambda: pt.cos(pt.concatenate([short[:1], short])[1:]),
     ]
     base = draw.pick([pt.zeros_like(draw.a), pt.tanh(draw.a), draw.given])
-    # Stock's Python linker refuses to broadcast for a lone index vector, and its rewrites assume that nothing does.
+    # Stock broadcasts a scattered value only where none of its own rewrites joins that value to the scatter.
     if base.ndim > 1 and draw.rng.random() < 0.3:
-        return [base[draw.at[1:], :].inc(draw.pick(values[:2])())] * 2
+        return [base[draw.at[1:], :].inc(draw.pick([pt.sin(short), short]))] * 2
     return [draw.write(base[draw.pick([np.s_[1:], np.s_[:-1], np.s_[:0:-1]])], draw.pick(values)())] * 2
 
 

@@ -269,7 +269,7 @@ def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path):
         x = pt.dmatrix()
         print(pytensor.function([x], ofg.softmax(x, 1), mode="NUMBA")(numpy.ones((2, 4)))[0, 0])
     """
-    run = partial(run_python, code, PYTENSOR_FLAGS=f"base_compiledir={tmp_path},cxx=")
+    run = partial(run_python, code, PYTENSOR_FLAGS=f"base_compiledir={tmp_path.as_posix()},cxx=")
     with ThreadPoolExecutor() as pool:
         assert [job.result() for job in [pool.submit(run), pool.submit(run)]] == ["0.25\n"] * 2
     (stored,) = tmp_path.rglob("*.o")

@@ -1,6 +1,7 @@
 """Kernels for the processors and systems that the suite may not be running on."""
 
 import functools
+import os
 import re
 
 import llvmlite.binding as llvm
@@ -54,6 +55,8 @@ def varied_plans():
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_verify_and_assemble_and_need_only_the_c_library(name):
+    if name == "apple silicon" and os.name == "nt":
+        pytest.skip("On Windows, llvmlite makes every JIT target ELF.")
     target, magic, instruction = TARGETS[name]
     modules = [optimized_module(plan, "kernel", target) for plan in varied_plans()]
     needed = {f.name for module in modules for f in module.functions if f.is_declaration and "llvm." not in f.name}
