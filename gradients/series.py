@@ -20,7 +20,7 @@ from ofg.gradients.slopes import differentiate_by_directions
 from ofg.tracing import op
 
 # Near the mode a sum takes up to 8 sqrt(shape) steps. One that needs more than this gives NaN.
-MAX_STEPS = 100_000
+MAX_STEPS = 10_000_000
 _TOLERANCE = 4e-15
 
 

@@ -138,7 +138,9 @@ def beta_tails(a: Any, b: Any, logit: Any) -> Tails:
 
 def student_log_spread(nu: Any, z: Any) -> Any:
     """log(1 + z**2 / nu), without overflow."""
-    return pt.switch(abs(z) > 1e100, 2 * pt.log(abs(z)) - pt.log(nu), pt.log1p(z * z / nu))
+    # The slope of `abs` would be the sign of a quotient, on which a stock rewrite fails if the two broadcast.
+    size = pt.switch(z < 0, -z, z)
+    return pt.switch(size > 1e100, 2 * pt.log(size) - pt.log(nu), pt.log1p(z * z / nu))
 
 
 def student_log_constant(nu: Any) -> Any:
@@ -154,7 +156,8 @@ def student_tails(nu: Any, z: Any) -> Tails:
     total = series(_beta_step, pt.switch(is_central, 0.5, half), pt.switch(is_central, half, 0.5), x)
     log_common = student_log_constant(nu) - half * spread
     from_middle = z / pt.sqrt(nu + z * z) * pt.exp(log_common) * total
-    lower, upper = _both(log_common + pt.log(total / nu) - pt.log1p(nu / (z * z)) / 2, z > 0)
+    # Two logs, since a stock rewrite fails on the log of a product that holds a loop.
+    lower, upper = _both(log_common + pt.log(total) - pt.log(nu) - pt.log1p(nu / (z * z)) / 2, z > 0)
     return pt.switch(is_central, pt.log(0.5 + from_middle), lower), pt.switch(
         is_central, pt.log(0.5 - from_middle), upper
     )

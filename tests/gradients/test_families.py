@@ -4,6 +4,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 
 import ofg
 from ofg.gradients import families, series, tails
@@ -62,7 +63,8 @@ def test_a_row_that_nothing_explains_has_a_zero_gradient():
     assert_array_equal(np.hstack(results), [-np.inf, 0, 0, 0, 0])
 
 
-def test_a_series_that_cannot_converge_in_time_gives_nan():
+def test_a_series_converges_for_a_shape_of_a_billion_and_gives_nan_if_it_cannot():
     a = pt.dvector("a")
-    shapes = np.array([1e4, float(series.MAX_STEPS) ** 2 * 100])
-    assert_array_equal(np.isnan(evaluate(tails.gamma_tails(a, a)[0], {a: shapes}, "NUMBA")), [False, True])
+    shapes = np.array([1e9, float(series.MAX_STEPS) ** 2 * 100])
+    expected = [np.log(special.gammainc(1e9, 1e9)), np.nan]
+    assert_allclose(evaluate(tails.gamma_tails(a, a)[0], {a: shapes}, "NUMBA"), expected, atol=1e-5)
