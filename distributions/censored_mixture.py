@@ -1,139 +1,161 @@
 """`CensoredMixture`, as PyMC sees it."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import (
-    DiracDeltaRV,
-    Distribution,
-    SymbolicRandomVariable,
-    _support_point,
-    support_point,
-)
+from pymc.distributions.distribution import Distribution, SymbolicRandomVariable, _support_point, support_point
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size, rv_size_is_none
 from pymc.logprob.abstract import _logprob
-from pymc.pytensorf import convert_observed_data
-from pymc.util import check_dist_not_registered
+from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTransform
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor import config
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.random.utils import normalize_size_param
-from pytensor.tensor.type import discrete_dtypes
+from pytensor.tensor.type import discrete_dtypes, float_dtypes
 
-from ofg.distributions.censoring import current_value, refuse_missing, status_codes, validate
-from ofg.distributions.components import is_distribution
-from ofg.distributions.likelihood import Likelihood, is_unlimited
+from ofg.distributions.censoring import Censoring, Events, is_at
+from ofg.distributions.columns import as_events, as_numbers, as_statuses, current_value, is_data, read_numbers
+from ofg.distributions.components import Other, read_components
+from ofg.distributions.likelihood import Likelihood
+from ofg.distributions.mixtures import Mixture
+from ofg.distributions.other_families import parameter_conditions
+from ofg.distributions.rows import known_value
+from ofg.distributions.validation import validate
 from ofg.graphs import placeholder
+
+_NO_LIMITS = {"lower": -np.inf, "upper": np.inf}
 
 
 class CensoredMixtureRV(SymbolicRandomVariable):
-    """Inputs: a plain mixture, the two limits, then each row's status and its interval's end, if those are given."""
+    """Inputs: the distribution before any limit, and then a column for each of `names`.
+
+    That distribution is a plain mixture. With a `weight` column, it is the only component instead.
+    """
 
     ndim_supp = 0
     _print_name = ("CensoredMixture", "\\operatorname{CensoredMixture}")
+    names: tuple[str, ...] = ("lower", "upper", "censoring", "interval_end")
+    is_observed: bool | None = None  # when it joined a model; None for a `.dist`
 
     @classmethod
-    def rv_op(cls, mixture: Any, lower: Any, upper: Any, *statuses: Any, size: Any = None) -> Any:
+    def rv_op(cls, whole: Any, *columns: Any, names: Sequence[str], dtype: str, size: Any = None) -> Any:
         if rv_size_is_none(size := normalize_size_param(size)):
-            size = pt.broadcast_shape(mixture, lower, upper, *statuses)
-        return cls.around(change_dist_size(mixture, size), lower, upper, *statuses)
-
-    @classmethod
-    def around(cls, *outer: Any, like: Any = None) -> Any:
-        """For a mixture that has its full size. The result has the type `like`, by default the mixture's."""
-        inner, like = [placeholder(variable) for variable in outer], like or outer[0].type
-        draws: Any = inner[0]
-        for position, clip in ((1, pt.maximum), (2, pt.minimum)):
-            draws = draws if is_unlimited(outer[position]) else clip(draws, inner[position])
-        draws = pt.specify_shape(draws.astype(like.dtype), like.shape).copy()
-        return cls(inputs=inner, outputs=[draws], extended_signature=",".join(["()"] * len(inner)) + "->()")(*outer)
+            size = pt.broadcast_shape(whole, *columns)
+        outer = [whole := change_dist_size(whole, size), *columns]
+        inner: list[Any] = [placeholder(variable) for variable in outer]
+        draws = inner[0]
+        for position, name, clip in ((1, "lower", pt.maximum), (2, "upper", pt.minimum)):
+            draws = draws if _limit(name, outer[position]) is None else clip(draws, inner[position])
+        draws = pt.specify_shape(draws.astype(dtype), whole.type.shape).copy()
+        op = cls(inputs=inner, outputs=[draws], extended_signature=",".join(["()"] * len(inner)) + "->()")
+        op.names = tuple(names[: len(columns)])
+        return op(*outer)
 
     def update(self, node: Any) -> dict[Variable, Variable]:
         return {}
 
-
-def _as_data(column: Any) -> Any:
-    return column if isinstance(column, Variable) else pt.constant(np.asarray(column, dtype="float64"))
-
-
-def _components(comp_dists: Any) -> list[Any]:
-    is_list = isinstance(comp_dists, list | tuple)
-    components = list(comp_dists) if is_list else [comp_dists]
-    for dist in components:
-        if not is_distribution(dist):
-            raise TypeError(f"A component must be a distribution made with `.dist()`, not {type(dist).__name__}.")
-        if dist.owner.op.ndim_supp:
-            raise ValueError(f"Only univariate components can be censored, and {dist.owner.op} is not.")
-        check_dist_not_registered(dist)
-    if len({dist.dtype in discrete_dtypes for dist in components if not isinstance(dist.owner.op, DiracDeltaRV)}) > 1:
-        raise ValueError("The components must be all discrete or all continuous, apart from any DiracDelta.")
-    if len(components) == 1 and not components[0].ndim:
-        return [change_dist_size(components[0], (1,))]
-    if not components:
-        raise ValueError("A mixture needs at least one component.")
-    return components
+    def read(self, whole: Any, *columns: Any) -> tuple[Mixture, dict[str, Any]]:
+        """The node's inputs as the arguments that they came from."""
+        named = dict(zip(self.names, columns, strict=False))
+        if "weight" in named:
+            return Mixture(named.pop("weight")[..., None], [whole], is_batched=False), named
+        return Mixture.of(whole.owner.inputs), named
 
 
-def _row_shapes(w: Any, components: Sequence[Any]) -> dict[str, tuple[int | None, ...]]:
-    """The static shape of the weights and of each component, less any axis over the components."""
-    if len(components) == 1:
-        return {"w": w.type.shape[:-1], "comp_dists": components[0].type.shape[:-1]}
-    return {"w": w.type.shape[:-1]} | {f"component {k}": dist.type.shape for k, dist in enumerate(components)}
+def _limit(name: str, column: Any) -> Any | None:
+    known = known_value(column)
+    return None if known is not None and (known == _NO_LIMITS[name]).all() else column
 
 
-def _check_weights(w: Any, components: Sequence[Any]) -> None:
-    n_components = len(components) if len(components) > 1 else components[0].type.shape[-1]
-    if not w.ndim or len({w.type.shape[-1], n_components} - {None}) > 1:
-        counted = f"{n_components} in the list" if len(components) > 1 else f"{n_components} on comp_dists' last axis"
-        raise ValueError(
-            f"The last axis of w must hold a weight for each component ({counted}), but w has shape {w.type.shape}."
+def censoring_of(mixture: Mixture, columns: dict[str, Any]) -> Censoring:
+    lower, upper = (_limit(name, columns[name]) for name in _NO_LIMITS)
+    if "event" in columns:
+        return Events(lower, upper, columns["event"], of_counts=mixture.is_discrete)
+    return Censoring(lower, upper, columns.get("censoring"), columns.get("interval_end"), mixture.is_discrete)
+
+
+def unscaled(rv: Any) -> Any:
+    """Past the mark that `total_size` puts on a variable."""
+    return rv.owner.inputs[0] if isinstance(getattr(rv, "owner_op", None), MinibatchRandomVariable) else rv
+
+
+def _read_columns(lower: Any, upper: Any, censoring: Any, event: Any, interval_end: Any) -> dict[str, Any]:
+    if censoring is not None and event is not None:
+        raise ValueError("Give censoring or event, not both: each says which rows are censored.")
+    if interval_end is not None and censoring is None:
+        raise ValueError("interval_end needs censoring, to say which rows are intervals.")
+    limits = zip(_NO_LIMITS.items(), (lower, upper), strict=True)
+    columns = {name: as_numbers(name, default if limit is None else limit) for (name, default), limit in limits}
+    if censoring is not None:
+        columns["censoring"] = as_statuses(censoring)
+    if event is not None:
+        columns["event"] = as_events(event)
+    if interval_end is not None:
+        columns["interval_end"] = as_numbers("interval_end", interval_end)
+    return columns
+
+
+def _onto_limits(readings: np.ndarray, arguments: dict[str, Any]) -> np.ndarray:
+    """Float32 readings, with each that is at a limit set to it. Once they are widened, not all of those can be told."""
+    widened = readings.astype("float64")
+    for name in _NO_LIMITS:
+        limit = None if arguments.get(name) is None else current_value(as_numbers(name, arguments[name]))
+        if limit is not None and limit.shape == readings.shape[readings.ndim - limit.ndim :]:
+            widened = np.where(is_at(readings, limit), limit, widened)
+    return widened
+
+
+def _is_whole(values: np.ndarray | None) -> bool:
+    return values is None or bool((values == np.floor(values)).all())
+
+
+def _dtype(whole: Any, columns: dict[str, Any], observed: Any) -> str:
+    """Counts are typed as floats if a row may be censored at a fraction: PyMC casts values to this dtype."""
+    if observed is None:
+        values_are_whole = columns.keys() == _NO_LIMITS.keys()
+    else:
+        values_are_whole = (
+            _is_whole(observed.data) if isinstance(observed, Constant) else observed.dtype in discrete_dtypes
         )
-    if isinstance(w, Constant) and not (np.all(w.data >= 0) and np.allclose(w.data.sum(-1), 1)):
-        raise ValueError(f"The weights must not be negative, and must sum to 1 over their last axis, but are {w.data}.")
-
-
-def _check_rows(shapes: dict[str, tuple[int | None, ...]]) -> None:
-    for (name, shape), (other, wanted) in combinations(shapes.items(), 2):
-        if any(len({a, b} - {None, 1}) > 1 for a, b in zip(shape[::-1], wanted[::-1], strict=False)):
-            raise ValueError(
-                f"The rows of {name} have shape {shape}, and those of {other} have shape {wanted}. "
-                "Index whatever differs by group with each row's group, as in w[group]."
-            )
-
-
-def _as_weights(w: Any) -> Any:
-    return pt.as_tensor_variable(w if isinstance(w, Variable | list | tuple) else np.asarray(w))
+    limits_are_whole = all(_is_whole(current_value(columns[name])) for name in _NO_LIMITS)
+    return whole.dtype if whole.dtype in float_dtypes or (values_are_whole and limits_are_whole) else config.floatX
 
 
 class CensoredMixture(Distribution):
     """A mixture whose rows may be known only to lie below, above or between values.
 
-    `w` and `comp_dists` are as in `pm.Mixture`. `lower` and `upper` are the instrument's limits: they clip draws,
-    and without `censoring` a row at a limit is censored there. `censoring` gives each row's status as "none",
-    "left", "right" or "interval", or as 0, -1, 1 or 2. An interval runs from the value to `interval_end`.
+    Parameters
+    ----------
+    w
+        The weights, on the last axis.
+    comp_dists
+        A list with one distribution for each component, or one distribution whose last axis runs over them.
+    lower, upper
+        The instrument's limits. They clip draws, and without `censoring` or `event` a row at a limit is censored there.
+    event
+        1 or True for a failure that was seen, and 0 or False for a right-censored row.
+    censoring
+        In place of `event`, each row's status: "none", "left", "right" or "interval", or 0, -1, 1 or 2.
+    interval_end
+        Where each interval ends. It starts at the row's value.
     """
 
     rv_type = CensoredMixtureRV
     rv_op = CensoredMixtureRV.rv_op
 
-    def __new__(cls, name: str, w: Any, comp_dists: Any, *, observed: Any = None, **kwargs: Any) -> Any:
-        if observed is not None:
-            if not isinstance(observed, Variable):
-                refuse_missing(observed := convert_observed_data(observed))
-            if kwargs.get("censoring") is not None:
-                kwargs["censoring"] = status_codes(kwargs["censoring"])
-            names = ("lower", "upper", "censoring", "interval_end")
-            columns = [None if kwargs.get(key) is None else _as_data(kwargs[key]) for key in names]
-            components, weights, values = _components(comp_dists), _as_weights(w), _as_data(observed)
-            _check_weights(weights, components)
-            _check_rows(_row_shapes(weights, components) | {"observed": values.type.shape})
-            _validate(values, components, *columns)
-        rv = super().__new__(cls, name, w, comp_dists, observed=observed, **kwargs)
-        rv.owner.op.is_observed = observed is not None
+    def __new__(cls, name: str, *args: Any, observed: Any = None, **kwargs: Any) -> Any:
+        if not (observed is None or isinstance(observed, Variable)):
+            observed = read_numbers("observed", observed)
+            observed = _onto_limits(observed, kwargs) if observed.dtype == "float32" else observed
+        if isinstance(kwargs.get("transform"), LogTransform | LogOddsTransform | IntervalTransform):
+            kwargs.setdefault("default_transform", None)  # PyMC would chain the two, and so shrink the support
+        # `dist` checks the rows before PyMC casts them, or imputes what is missing.
+        rows = None if observed is None else as_numbers("observed", observed)
+        rv = super().__new__(cls, name, *args, observed=observed, _observed=rows, **kwargs)
+        unscaled(rv).owner.op.is_observed = observed is not None
         return rv
 
     @classmethod
@@ -145,73 +167,61 @@ class CensoredMixture(Distribution):
         lower: Any = None,
         upper: Any = None,
         censoring: Any = None,
+        event: Any = None,
         interval_end: Any = None,
+        _observed: Any = None,
         **kwargs: Any,
     ) -> Any:
-        components, w = _components(comp_dists), _as_weights(w)
-        _check_weights(w, components)
-        _check_rows(_row_shapes(w, components))
-        if interval_end is not None and censoring is None:
-            raise ValueError("interval_end needs censoring, to say which rows are intervals.")
-        limits = [
-            _as_data(default if limit is None else limit) for limit, default in ((lower, -np.inf), (upper, np.inf))
-        ]
-        statuses = [] if censoring is None else [status_codes(censoring)]
-        statuses += [] if interval_end is None else [_as_data(interval_end)]
-        return super().dist([MixtureRV.rv_op(w, *components), *limits, *statuses], **kwargs)
+        mixture = Mixture.from_arguments(w, comp_dists)
+        columns = _read_columns(lower, upper, censoring, event, interval_end)
+        if _observed is not None:
+            mixture.check_rows(_observed.type.shape)
+        validate(None if _observed is None else current_value(_observed), columns, mixture.is_discrete)
 
-
-def _validate(
-    observed: Any, components: Sequence[Any], lower: Any, upper: Any, codes: Any = None, end: Any = None
-) -> None:
-    if (values := current_value(observed)) is not None:
-        is_discrete = any(component.dtype in discrete_dtypes for component in components)
-        validate(values, is_discrete, lower=lower, upper=upper, censoring=codes, interval_end=end)
-
-
-def _likelihood(value: Any, mixture: Any, lower: Any, upper: Any, codes: Any = None, end: Any = None) -> Likelihood:
-    _, weights, *components = mixture.owner.inputs
-    return Likelihood(value, weights, components, lower, upper, codes, end)
+        # Draws would spread a single weight over any number of components.
+        weights, components = mixture.weights, mixture.components
+        is_single = len(components) == 1 and not mixture.is_batched
+        weights = mixture.checking_lengths(weights) if is_single or weights.type.broadcastable[-1] else weights
+        whole = components[0] if is_single else MixtureRV.rv_op(weights, *components)
+        if (dtype := _dtype(whole, columns, _observed)) in discrete_dtypes:
+            # Should a limit become a fraction later, the first count beyond it stands for that limit.
+            for name, outward in (("lower", pt.floor), ("upper", pt.ceil)):
+                columns[name] = columns[name] if isinstance(columns[name], Constant) else outward(columns[name])
+        columns |= {"weight": weights[..., 0]} if is_single else {}
+        return super().dist([whole, *columns.values()], names=tuple(columns), dtype=dtype, **kwargs)
 
 
 @_logprob.register(CensoredMixtureRV)
-def _logp(op: CensoredMixtureRV, values: Sequence[Any], mixture: Any, *columns: Any, **kwargs: Any) -> Any:
-    (value,) = values
-    if getattr(op, "is_observed", False):  # `set_data` may have changed anything
-        _validate(value, mixture.owner.inputs[2:], *columns)
-    return _likelihood(value, mixture, *columns).logp().astype(config.floatX)
+def _logp(op: CensoredMixtureRV, values: Sequence[Any], *inputs: Any, **kwargs: Any) -> Any:
+    (value,), (mixture, columns) = values, op.read(*inputs)
+    censoring = censoring_of(mixture, columns)
+    # Only a model passes `use_jacobian`. It may have been given new data by `set_data` or `observe`.
+    if op.is_observed or (op.is_observed is False and "use_jacobian" in kwargs):
+        mixture.check_weights()
+        validate(current_value(value), columns, mixture.is_discrete)
+        if not op.is_observed and not is_data(value):
+            _check_can_be_sampled(mixture, censoring, value)
+    others = [group.dist for group in read_components(mixture) if isinstance(group, Other)]
+    conditions = [condition for dist in others for condition in parameter_conditions(dist)]
+    return Likelihood(value, mixture, censoring).logp(mixture.checking_lengths(pt.constant(np.True_)), *conditions)
+
+
+def _check_can_be_sampled(mixture: Mixture, censoring: Censoring, value: Any) -> None:
+    if censoring.codes is not None:
+        raise ValueError(f"censoring and event describe observed rows, but {value} is not observed.")
+    if value.dtype in float_dtypes and (mixture.is_discrete or mixture.has_point_mass):
+        raise ValueError(
+            f"{value} is not observed, and a sampler would never land on its point masses: "
+            "it has a DiracDelta among floats, or counts with a fractional limit."
+        )
 
 
 @_change_dist_size.register(CensoredMixtureRV)
 def _resized(op: CensoredMixtureRV, dist: Any, new_size: Any, expand: bool = False) -> Any:
-    return op.rv_op(*dist.owner.inputs, size=(*new_size, *dist.shape) if expand else new_size)
+    size = (*new_size, *dist.shape) if expand else new_size
+    return op.rv_op(*dist.owner.inputs, names=op.names, dtype=dist.dtype, size=size)
 
 
 @_support_point.register(CensoredMixtureRV)
-def _typical_value(op: CensoredMixtureRV, rv: Any, mixture: Any, lower: Any, upper: Any, *statuses: Any) -> Any:
-    return pt.clip(support_point(mixture), lower, upper).astype(rv.dtype)
-
-
-def _inputs_of(rv: Any) -> list[Any]:
-    if not isinstance(getattr(rv, "owner_op", None), CensoredMixtureRV):
-        raise TypeError(f"Expected a CensoredMixture variable, not {rv!r}.")
-    return rv.owner.inputs
-
-
-def membership(rv: Any, model: Any = None) -> Any:
-    """The probability that each observed row of `rv` came from each component, on a new last axis."""
-    inputs, model = _inputs_of(rv), pm.modelcontext(model)
-    if rv not in model.observed_RVs:
-        raise ValueError(f"{rv} is not observed in this model, so it has no rows to assign.")
-    return _likelihood(model.rvs_to_values[rv], *inputs).membership()
-
-
-def uncensored(name: str, rv: Any, model: Any = None, **kwargs: Any) -> Any:
-    """Add to the model a variable that draws from the mixture behind `rv`, before any limit is applied.
-
-    It has the dims of `rv`. Add it after sampling, and name it in `sample_posterior_predictive`.
-    """
-    mixture, model = _inputs_of(rv)[0], pm.modelcontext(model)
-    kwargs.setdefault("dims", model.named_vars_to_dims.get(rv.name))
-    fresh = change_dist_size(mixture, tuple(mixture.shape))
-    return model.register_rv(fresh, name, **kwargs)
+def _typical_value(op: CensoredMixtureRV, rv: Any, whole: Any, lower: Any, upper: Any, *columns: Any) -> Any:
+    return pt.clip(support_point(whole), lower, upper).astype(rv.dtype)

@@ -1,100 +1,87 @@
-"""Read a `censoring` column, and refuse data that cannot be, naming the first bad row."""
+"""What the limits and statuses say of each row."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.random.type import RandomType
+from pytensor.graph.basic import Variable
+from pytensor.tensor.type import float_dtypes
 
-from ofg.distributions.rows import is_at
 from ofg.gradients.families import Status
 
-_NAMES = {status.name.lower(): int(status) for status in Status}
-_CHOICES = "'none', 'left', 'right' or 'interval', or their codes 0, -1, 1 or 2"
-_AMBIGUOUS = (
-    "censoring holds bools, which are ambiguous: True may mean an event, or a censored row. "
-    "Say which, as in np.where(event, 'none', 'right')."
-)
+type Split = tuple[Status, Any, Any]  # a status, the rows that have it, and the value that it speaks of
 
 
-def _code(entry: Any) -> float:
-    if isinstance(entry, bytes):
-        entry = entry.decode(errors="replace")
-    if isinstance(entry, str):
-        return _NAMES.get(entry.strip().lower(), np.nan)
-    if isinstance(entry, bool | np.bool_):
-        raise TypeError(_AMBIGUOUS)
-    return float(entry) if isinstance(entry, int | float | np.number) and entry in _NAMES.values() else np.nan
+def is_at(value: Any, limit: Any) -> Any:
+    """For arrays and for variables. A number that went through float32 is at the number that it was rounded from.
+
+    PyMC widens data, so that has to be told from the digits. 0.10000000149 is what float32 makes of 0.1. But a
+    multiple of 1/16 was recorded as it is: a failure on day 120 is not at a limit of 120.000001.
+    """
+    equal = pt.eq if isinstance(value, Variable) else np.equal
+    rounded = limit.astype("float32")
+    if value.dtype == "float32":
+        return equal(value, rounded)
+    # For a constant limit these two are constants, and what they rule out is not computed.
+    is_inexact = rounded % 0.0625 > 0
+    was_rounded = is_inexact & equal(rounded, limit)
+    is_rounding = (is_inexact & equal(value, rounded)) | (was_rounded & equal(value.astype("float32"), limit))
+    return equal(value, limit) | is_rounding
 
 
-def status_codes(censoring: Any) -> Variable:
-    if isinstance(censoring, Variable):
-        if censoring.type.dtype == "bool":
-            raise TypeError(_AMBIGUOUS)
-        return censoring
-    entries = np.asarray(censoring, dtype=object)
-    codes = np.array([_code(entry) for entry in entries.flat], float).reshape(entries.shape)
-    _refuse(np.isnan(codes), f"has the unknown status {{!r}}. Use {_CHOICES}.", entries)
-    return pt.constant(codes.astype("int8"))
+@dataclass(frozen=True)
+class Censoring:
+    """Each field is None if it is not given. Without `codes`, the limits decide each row's status."""
+
+    lower: Any = None
+    upper: Any = None
+    codes: Any = None
+    end: Any = None
+    of_counts: bool = False
+
+    @property
+    def columns(self) -> list[Any]:
+        return [column for column in (self.lower, self.upper, self.codes, self.end) if column is not None]
+
+    def is_at(self, value: Any, limit: Any) -> Any:
+        return pt.constant(np.False_) if limit is None else is_at(value, limit)
+
+    def split(self, value: Any) -> Iterator[Split]:
+        """Each status that may occur."""
+        if self.codes is not None:
+            for status in Status:
+                if status is not Status.INTERVAL or self.end is not None:
+                    yield status, pt.eq(self.codes, int(status)), value
+            return
+        at_lower, at_upper = self.is_at(value, self.lower), self.is_at(value, self.upper)
+        yield Status.NONE, ~(at_lower | at_upper), value
+        if self.lower is not None:
+            yield Status.LEFT, at_lower & ~at_upper, self.lower
+        if self.upper is not None:
+            yield Status.RIGHT, at_upper & ~at_lower, self.upper
+
+    def is_impossible(self, value: Any) -> Any:
+        """The rows that a function, once compiled, has to give no probability, since it cannot refuse them."""
+        impossible = pt.constant(np.False_)
+        for limit, is_beyond in ((self.lower, pt.lt), (self.upper, pt.gt)):
+            if limit is not None:
+                impossible |= is_beyond(value, limit) & ~self.is_at(value, limit)
+        masks = {status: mask for status, mask, _ in self.split(value)}
+        if self.codes is not None:
+            impossible |= ~reduce(or_, masks.values())
+        if self.of_counts and value.dtype in float_dtypes:
+            impossible |= masks[Status.NONE] & pt.neq(value, pt.floor(value))
+        return impossible
 
 
-def current_value(variable: Any) -> np.ndarray | None:
-    """The value of data, which may be in `pm.Data`. None for what depends on a random variable."""
-    roots = list(graph_inputs([variable]))
-    if not all(isinstance(root, Constant | SharedVariable) and not isinstance(root.type, RandomType) for root in roots):
-        return None
-    return np.asarray(variable.eval(mode="FAST_COMPILE"))
+@dataclass(frozen=True)
+class Events(Censoring):
+    """`codes` is 1 for a failure that was seen, and 0 for a right-censored row."""
 
-
-def _refuse(is_bad: Any, problem: str, *columns: Any) -> None:
-    if np.any(is_bad):
-        row = tuple(np.argwhere(is_bad)[0].tolist())
-        entries = (np.asarray(np.broadcast_to(column, np.shape(is_bad))[row]).item() for column in columns)
-        raise ValueError(f"Row {row if len(row) > 1 else sum(row)} {problem.format(*entries)}")
-
-
-def refuse_missing(observed: Any) -> None:
-    is_missing = np.ma.getmaskarray(observed) | np.isnan(np.ma.getdata(observed).astype(float))
-    _refuse(is_missing, "of observed is missing. CensoredMixture does not impute: drop that row.")
-
-
-def validate(observed: np.ndarray, is_discrete: bool, **variables: Any) -> None:
-    """Check whichever of `lower`, `upper`, `censoring` and `interval_end` are given and are data."""
-    refuse_missing(observed)
-    observed, given = observed.astype(float), {name: v for name, v in variables.items() if v is not None}
-    data = {name: column for name, variable in given.items() if (column := current_value(variable)) is not None}
-    for name, column in data.items():
-        lengths = zip(column.shape[::-1], observed.shape[::-1], given[name].type.broadcastable[::-1], strict=False)
-        if column.ndim > observed.ndim or any(own != wanted and not spreads for own, wanted, spreads in lengths):
-            row = min(*(shape[0] if shape else 0 for shape in (column.shape, observed.shape)))
-            where = f", so row {row} is the first that one of them lacks" * (column.ndim == observed.ndim == 1)
-            raise ValueError(
-                f"The lengths differ: {name} has shape {column.shape} and observed has shape {observed.shape}{where}."
-            )
-        data[name] = np.broadcast_to(column.astype(float), observed.shape)
-
-    if "lower" in data and "upper" in data:
-        _refuse(
-            data["lower"] >= data["upper"],
-            "has a lower limit of {}, not below its upper limit {}.",
-            data["lower"],
-            data["upper"],
-        )
-    for name, side, is_beyond in (("lower", "below", np.less), ("upper", "above", np.greater)):
-        if (limit := data.get(name)) is not None:
-            _refuse(np.isnan(limit), f"has no {name} limit, but NaN. Write an infinite limit instead.")
-            with np.errstate(over="ignore"):
-                is_bad = is_beyond(observed, limit) & ~is_at(observed, limit, is_discrete)
-            _refuse(is_bad, f"has the value {{}}, {side} its {name} limit {{}}.", observed, limit)
-    if (codes := data.get("censoring")) is None:
-        return
-    _refuse(~np.isin(codes, list(Status)), f"has the unknown status {{!r}}. Use {_CHOICES}.", codes)
-    is_interval = codes == Status.INTERVAL
-    if "interval_end" not in given:
-        _refuse(is_interval, "is an interval, but no interval_end is given.")
-    elif (end := data.get("interval_end")) is not None:
-        _refuse(is_interval & np.isnan(end), "is an interval, but its interval_end is missing.")
-        _refuse(is_interval & (end <= observed), "is a reversed or empty interval, from {} to {}.", observed, end)
+    def split(self, value: Any) -> Iterator[Split]:
+        yield Status.NONE, pt.eq(self.codes, 1), value
+        yield Status.RIGHT, pt.eq(self.codes, 0), value

@@ -6,60 +6,51 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pytensor.tensor.type import discrete_dtypes
+from pytensor import config
+from pytensor.raise_op import CheckAndRaise
 
-from ofg.distributions.components import FromPyMC, Group, Other, read_components
+from ofg.distributions.censoring import Censoring
+from ofg.distributions.columns import is_data
+from ofg.distributions.components import Group, Other, read_components
 from ofg.distributions.lifting import from_selected_data
-from ofg.distributions.rows import Rows, is_at, known_value, rows_with
+from ofg.distributions.mixtures import Mixture
+from ofg.distributions.other_families import FromPyMC
+from ofg.distributions.rows import Rows, known_value, rows_with
 from ofg.distributions.weights import is_softmax, split_weights
 from ofg.gradients.families import Status
 from ofg.gradients.mixture import log_mixture, responsibilities
 
 type Whole = tuple[Any, Any, Any]  # a status's mask, value and interval end, in the shape of all the data
 
-
-def is_unlimited(limit: Any) -> bool:
-    known = known_value(limit)
-    return known is not None and bool(np.isinf(known).all())
+_SAME_LENGTH = CheckAndRaise(ValueError, "A parameter or a limit has not as many rows as the value.")
 
 
 class Likelihood:
-    """`codes` holds each row's status, or is None for the limits to decide. `end` is None without intervals."""
-
-    def __init__(
-        self, value: Any, weights: Any, components: Sequence[Any], lower: Any, upper: Any, codes: Any, end: Any
-    ) -> None:
-        self._weights, self._groups = weights, read_components(components)
-        self._is_discrete = any(component.dtype in discrete_dtypes for component in components)
-        data = [column for column in (value, lower, upper, codes, end) if column is not None]
-        # Each of these has the components on its last axis.
-        wide = [weights]
-        for group in self._groups:
-            if isinstance(group, Group):
-                wide += group.parameters
-            else:
-                wide.append(pt.zeros(group.dist.shape) if group.is_batched else pt.zeros((*group.dist.shape, 1)))
-        self._rows_are_alike = all(all(operand.type.broadcastable[:-1]) for operand in wide)
-        self._value = _broadcast(value.astype("float64"), [*data, *(operand[..., 0] for operand in wide)])
-        self._size = self._value.size
-        self._lower, self._upper = (
-            None if is_unlimited(limit) else limit.astype("float64") for limit in (lower, upper)
+    def __init__(self, value: Any, mixture: Mixture, censoring: Censoring) -> None:
+        self._weights, self._groups, self._censoring = mixture.weights, read_components(mixture), censoring
+        # Another family is evaluated on all rows at once, so only known ones can share a term between rows.
+        self._rows_are_alike = _is_shared(self._weights) and all(
+            isinstance(group, Group) and all(map(_is_shared, group.parameters)) for group in self._groups
         )
-        self._codes, self._end = codes, end
+        self._given = _broadcast(value, [*censoring.columns, *mixture.rows()])
+        self._value = self._given.astype("float64")
+        self._size = self._value.size
 
-    def logp(self) -> Any:
-        conditions = [check for group in self._groups if isinstance(group, Group) for check in group.conditions]
+    def logp(self, *conditions: Any) -> Any:
+        """If any of the conditions fails, so does every row."""
+        checks = [check for check in conditions if (known := known_value(check)) is None or not known.all()]
+        checks += [check for group in self._groups if isinstance(group, Group) for check in group.conditions]
         if not is_softmax(weights := self._weights):
-            conditions += [weights >= 0, weights <= 1, pt.isclose(weights.sum(-1), 1)]
-        message = "scales and shapes > 0, 0 <= weights <= 1, sum(weights) == 1"
+            checks += [weights >= 0, weights <= 1, pt.isclose(weights.sum(-1), 1)]
+        message = "valid parameters, ordered limits, 0 <= weights <= 1, sum(weights) == 1"
         total = pt.zeros((self._size,), "float64")
         for rows, whole in self._rows():
             terms = log_mixture(*self._weighted_terms(rows, whole))
-            total = rows.spread(check_parameters(terms, *conditions, msg=message), total)
-        impossible = self._is_impossible()
+            total = rows.spread(check_parameters(terms, *checks, msg=message), total)
+        impossible = self._censoring.is_impossible(self._given)
         if (known := known_value(impossible)) is None or known.any():
             total = pt.switch(self._column(impossible), -np.inf, total)
-        return self._unflattened(total)
+        return self._unflattened(total).astype("float64" if self._given.dtype == "float64" else config.floatX)
 
     def membership(self) -> Any:
         total = pt.zeros((self._size, self._weights.shape[-1]), "float64")
@@ -75,10 +66,12 @@ class Likelihood:
     def _by_row(self, operand: Any) -> Any:
         """A matrix with a column for each component, and either one row or all of them."""
         operand = pt.atleast_Nd(operand, n=self._value.ndim + 1)
-        if all(operand.type.broadcastable[:-1]):
+        if _is_shared(operand):
             return operand.dimshuffle("x", operand.ndim - 1)
-        if self._value.ndim == 1:
+        if self._value.ndim == 1 and is_data(self._value):
             return pt.specify_shape(operand, (self._size, None))
+        if self._value.ndim == 1:  # a shape that is read from a batched value could not be specified
+            return _SAME_LENGTH(operand, pt.eq(operand.shape[0], self._size))
         spread = pt.second(self._value[..., None], operand)
         flat = spread.reshape((self._size, spread.shape[-1]))
         return pt.specify_shape(flat, (None, spread.type.shape[-1]))
@@ -86,39 +79,12 @@ class Likelihood:
     def _column(self, data: Any) -> Any:
         return self._by_row(data[..., None])[:, 0]
 
-    def _at_limit(self, limit: Any) -> Any:
-        return pt.constant(np.False_) if limit is None else is_at(self._value, limit, self._is_discrete)
-
-    def _is_impossible(self) -> Any:
-        value, impossible = self._value, pt.constant(np.False_)
-        for limit, is_beyond in ((self._lower, pt.lt), (self._upper, pt.gt)):
-            if limit is not None:
-                impossible |= is_beyond(value, limit) & ~self._at_limit(limit)
-        if self._codes is not None:
-            impossible |= (self._codes < Status.LEFT) | (
-                self._codes > (Status.RIGHT if self._end is None else Status.INTERVAL)
-            )
-        return impossible
-
-    def _masks(self) -> Iterator[tuple[Status, Any, Any]]:
-        """Each status that may occur, where it does, and the value that it speaks of."""
-        if self._codes is not None:
-            statuses = [status for status in Status if status is not Status.INTERVAL or self._end is not None]
-            yield from ((status, pt.eq(self._codes, int(status)), self._value) for status in statuses)
-            return
-        at_lower, at_upper = self._at_limit(self._lower), self._at_limit(self._upper)
-        yield Status.NONE, ~(at_lower | at_upper), self._value
-        if self._lower is not None:
-            yield Status.LEFT, at_lower & ~at_upper, self._lower
-        if self._upper is not None:
-            yield Status.RIGHT, at_upper & ~at_lower, self._upper
-
     def _rows(self) -> Iterator[tuple[Rows, Whole]]:
-        for status, mask, value in self._masks():
-            end = self._end.astype("float64") if status is Status.INTERVAL else pt.constant(0.0, dtype="float64")
-            mask = pt.second(self._value, mask)
-            if rows := rows_with(status, mask.ravel(), self._column(value), self._column(end), self._rows_are_alike):
-                yield rows, (mask, pt.second(self._value, value), end)
+        for status, mask, point in self._censoring.split(self._given):
+            end = (self._censoring.end if status is Status.INTERVAL else pt.constant(0.0)).astype("float64")
+            mask, point = pt.second(self._value, mask), point.astype("float64")
+            if rows := rows_with(status, mask.ravel(), self._column(point), self._column(end), self._rows_are_alike):
+                yield rows, (mask, pt.second(self._value, point), end)
 
     def _from_data(self, operand: Any, rows: Rows) -> Any | None:
         if operand.ndim != 2 or self._value.ndim != 1 or not isinstance(rows.positions, np.ndarray):
@@ -154,6 +120,11 @@ class Likelihood:
         else:
             exponents, factors = split_weights(weights)
         return terms if exponents is None else terms + exponents, factors
+
+
+def _is_shared(operand: Any) -> bool:
+    """Whether all rows share an operand that has the components on its last axis."""
+    return all(operand.type.broadcastable[:-1])
 
 
 def _broadcast(value: Any, others: Sequence[Any]) -> Any:

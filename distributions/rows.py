@@ -22,18 +22,14 @@ from ofg.gradients.families import Status
 
 def known_value(variable: Any) -> np.ndarray | None:
     """The value of a graph of constants."""
+    if isinstance(variable, Constant):
+        return np.asarray(variable.data)
     if not all(isinstance(root, Constant) for root in graph_inputs([variable])):
         return None
     try:
         return np.asarray(constant_fold([variable])[0])
     except NotConstantValueError:
         return None
-
-
-def is_at(value: Any, limit: Any, is_discrete: bool) -> Any:
-    """For arrays and for variables. A reading that was stored in float32 is at a limit that rounds to it."""
-    equal = pt.eq if isinstance(value, Variable) else np.equal
-    return equal(value, limit) if is_discrete else equal(value, limit) | equal(value, limit.astype("float32"))
 
 
 class _AtLeastRows(SymbolicOp):
@@ -43,12 +39,22 @@ class _AtLeastRows(SymbolicOp):
         return [pt.flatnonzero(mask)]
 
 
+def _all_rows(mask: Any) -> Any:
+    # A bare `arange` would be rewritten to a slice, whose end JAX cannot trace.
+    return pt.maximum(pt.arange(mask.shape[-1]), 0)
+
+
+@compat.vectorize_node.register(_AtLeastRows)
+def _batched_rows(op: _AtLeastRows, node: Apply, mask: Any) -> list[Variable]:
+    """The masks of a batch have different counts."""
+    return [_all_rows(mask) if mask.ndim > 1 else op(mask)]
+
+
 @node_rewriter([_AtLeastRows])
 def choose_rows(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     linker, mask = compat.get_active_mode(fgraph).linker, pt.as_tensor(node.inputs[0])
     traces = isinstance(linker, JITLinker) and not isinstance(linker, NumbaLinker)
-    # A bare `arange` would be rewritten to a slice, whose end JAX cannot trace.
-    return [pt.maximum(pt.arange(mask.shape[0]), 0) if traces else pt.flatnonzero(mask)]
+    return [_all_rows(mask) if traces else pt.flatnonzero(mask)]
 
 
 optdb.register("ofg_choose_rows", dfs_rewriter(choose_rows), "minimum_compile", position=-0.015)

@@ -41,7 +41,7 @@ def _logit(probability: Any) -> Any | None:
         return None
     op = core_op(node)
     if isinstance(op, ps.Sigmoid):
-        return node.inputs[0]
+        return node.inputs[0].astype("float64")
     if isinstance(op, _SELECTIONS):
         return None if (inner := _logit(node.inputs[0])) is None else _selected(node, inner)
     if isinstance(op, ps.Sub):
@@ -54,7 +54,7 @@ def _logit(probability: Any) -> Any | None:
 
 
 def logit_of(probability: Any) -> Any:
-    found = _logit(probability)
+    found, probability = _logit(probability), probability.astype("float64")
     return pt.log(probability) - pt.log1p(-probability) if found is None else found
 
 
@@ -71,11 +71,13 @@ def split_weights(weights: Any) -> tuple[Any | None, Any | None]:
     if found := softmax_of(weights, lambda variable: variable.owner):
         return log_softmax(found[0].astype("float64"), found[1]), None
     if (logit := _logit(weights)) is not None:
-        return -pt.softplus(-logit.astype("float64")), None
+        return -pt.softplus(-logit), None
     node, op = weights.owner, weights.owner and core_op(weights.owner)
     if isinstance(op, ps.Exp):
         return node.inputs[0].astype("float64"), None
-    n_parts = len(node.inputs) if isinstance(op, ps.Mul | Join | MakeVector) else int(isinstance(op, _SELECTIONS))
+    # A batched stack counts its axis differently, and stays a plain factor.
+    combines = isinstance(op, ps.Mul) or isinstance(weights.owner_op, Join | MakeVector)
+    n_parts = len(node.inputs) if combines else int(isinstance(op, _SELECTIONS))
     parts = [split_weights(part) for part in node.inputs[:n_parts]] if n_parts else []
     if all(exponent is None for exponent, _ in parts):
         return None, weights.astype("float64")

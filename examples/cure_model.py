@@ -15,8 +15,8 @@ def main(picture="cure_model.png", draws=1000):
     with pm.Model():
         fraction = pm.Beta("fraction", 1, 20)
         weibull = pm.Weibull.dist(pm.LogNormal("shape", 0, 1), pm.LogNormal("scale", 4, 1.5))
-        components, status = [weibull, pm.DiracDelta.dist(np.inf)], np.where(failed, "none", "right")
-        CensoredMixture("hours", [fraction, 1 - fraction], components, censoring=status, observed=hours)
+        components = [weibull, pm.DiracDelta.dist(np.inf)]
+        CensoredMixture("hours", [fraction, 1 - fraction], components, event=failed, observed=hours)
         posterior = pm.sample(draws, tune=draws, chains=2, random_seed=0).posterior
 
     times = np.sort(hours[failed])

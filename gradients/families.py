@@ -30,6 +30,7 @@ class Family:
 
     is_discrete = False
     is_smooth = True  # the density makes sense, and is smooth, between any two points of the support
+    narrow = 0.02  # an interval is integrated if its two log tails differ by less than this
     positive: tuple[int, ...] = ()  # the parameters that must be above zero
 
     def log_density(self, x: Any, *parameters: Any) -> Any:
@@ -64,7 +65,7 @@ class Family:
         offset = pt.switch(spread > 0, width * pt.sqrt(spread / 20), 0)
         side_weight = 5 * (1 - spacing / width**2 if spacing else 1) / (6 * spread)
         nodes = [self.log_density(point, *parameters) for point in (middle - offset, middle, middle + offset)]
-        is_narrow = (abs(_gap(*ends)[1]) < 0.02) & (abs(nodes[0] - nodes[2]) < 0.04) & (width > 0)
+        is_narrow = (abs(_gap(*ends)[1]) < self.narrow) & (abs(nodes[0] - nodes[2]) < 0.04) & (width > 0)
         return pt.switch(
             is_narrow, with_finite_slopes(_log_quadrature, width, pt.as_tensor(side_weight), *nodes), difference
         )

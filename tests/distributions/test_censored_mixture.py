@@ -4,22 +4,17 @@ from functools import partial
 
 import mpmath as mp
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import stats
 
 import ofg
 from ofg.distributions import CensoredMixture, membership
 from ofg.gradients.families import Status
-from tests import support
+from tests.distributions.models import REWRITTEN, logp_and_gradient, rows, with_slopes
 from tests.gradients.exact_families import log_probability
-from tests.support import loops_of
-
-# On the Python linker, stock's fused loops round some results to float32.
-REWRITTEN = support.REWRITTEN.excluding("fusion")
 
 # For each family: PyMC's distribution of two numbers, and the parameters that they stand for.
 DISTS = {
@@ -43,15 +38,6 @@ HARD = {
     "light tails": (["logistic", "exponential"], (0.3, 0, 1, 2, 0.5), 900, 1),
     "top-coded counts": (["poisson", "negative_binomial"], (0.3, 2, 3, 5, 3), 100, 3),
 }
-
-
-def logp_and_gradient(add_likelihood, point, mode=REWRITTEN):
-    # Stock puts the names of a function's inputs into comments, which cannot hold a NUL.
-    with pm.Model(name=support.AWKWARD_NAME.replace("\0", "")) as model:
-        add_likelihood(t := pm.Flat("t", shape=len(point)))
-    function = model.compile_fn([model.logp(), model.dlogp()], inputs=model.value_vars, mode=mode)
-    assert mode != "NUMBA" or loops_of(function.f)
-    return np.hstack(function({t.name: np.array(point, float)}))
 
 
 def ours(w, components, **data):
@@ -96,7 +82,7 @@ def test_value_and_gradient_in_the_far_tails(case):
 
 @pytest.mark.parametrize("mode", ["NUMBA", "JAX", "OFG_TORCH"])
 def test_each_backend_with_data_that_can_change(mode):
-    check("both tails underflow", mode=mode, data=lambda rows: pm.Data("rows", np.array(rows, float)))
+    check("both tails underflow", mode=mode, data=lambda values: pm.Data("rows", np.array(values, float)))
 
 
 @pytest.mark.parametrize("mode", ["CVM"])
@@ -151,8 +137,8 @@ def test_a_component_that_cannot_explain_a_row_adds_exactly_zero(impossible):
 
 
 def test_an_interval_that_reaches_an_end_of_the_support_is_a_tail():
-    def add(t, **rows):
-        ours([0.4, 0.6], [pm.Weibull.dist(t[0], t[1]), pm.LogNormal.dist(t[2])], **rows)
+    def add(t, **data):
+        ours([0.4, 0.6], [pm.Weibull.dist(t[0], t[1]), pm.LogNormal.dist(t[2])], **data)
 
     intervals = partial(add, censoring=["interval"] * 2, observed=[0, 2.0], interval_end=[1.5, np.inf])
     tails = partial(add, censoring=["left", "right"], observed=[1.5, 2.0])
@@ -206,9 +192,7 @@ def test_a_truncated_normal_has_a_finite_slope_in_both_tails(bounds):
         terms = [[d.pdf(y), d.cdf(y), d.sf(y)] for d in dists]
         return np.log(np.mean(terms, 0)[np.arange(9) % 3, np.arange(9)]).sum()
 
-    point, steps = np.array([0.7, 1.3]), 1e-5 * np.eye(2)
-    slopes = [(exact(*point + step) - exact(*point - step)) / 2e-5 for step in steps]
-    assert_allclose(logp_and_gradient(add, point), [exact(*point), *slopes])
+    assert_allclose(logp_and_gradient(add, [0.7, 1.3]), with_slopes(exact, [0.7, 1.3]))
 
 
 def probabilities(dist, status, y, end):
@@ -251,7 +235,7 @@ def test_a_cure_model_reaches_the_reference_likelihood():
 
     def add(t):
         components = [pm.Weibull.dist(t[1], t[2]), pm.DiracDelta.dist(np.inf)]
-        ours([t[0], 1 - t[0]], components, censoring=np.where(failed, "none", "right"), observed=hours)
+        ours([t[0], 1 - t[0]], components, event=failed, observed=hours)
 
     assert_allclose(logp_and_gradient(add, [0.0067445, 0.49598, 28.367])[0], -293.03289, atol=1e-5, rtol=0)
     assert np.isfinite(logp_and_gradient(add, [0.0067, 2, 30])).all()
@@ -315,58 +299,99 @@ def test_invalid_weights_or_scales_have_no_density(point):
         assert logp_and_gradient(add, point)[0] == -np.inf
 
 
-NAMES = ["None", "LEFT", " right", "interval"]
+@pytest.mark.parametrize(
+    ("invalid", "point"),
+    [(lambda t: pm.Gumbel.dist(0, t), -1.0), (lambda t: pm.TruncatedNormal.dist(lower=t, upper=1), 2.0)],
+)
+def test_an_invalid_component_is_not_just_dropped(invalid, point):
+    def add(t):
+        ours([0.5, 0.5], [invalid(t[0]), pm.Normal.dist()], event=[1, 0], observed=[0.7, 0.8])
+
+    with np.errstate(all="ignore"):
+        assert logp_and_gradient(add, [point])[0] == -np.inf
+    assert np.isfinite(logp_and_gradient(add, [0.5])).all()
 
 
 @pytest.mark.parametrize(
-    "column",
-    [np.array(NAMES), pd.Series(NAMES, dtype="category"), pd.Series([0, -1, 1, 2], dtype="Int64"), [0.0, -1, 1, 2]],
+    ("family", "oracle"),
+    [(partial(pm.Weibull.dist, 1.5), partial(stats.weibull_min, 1.5)), (pm.HalfNormal.dist, stats.halfnorm)],
 )
-def test_statuses_come_in_any_spelling(column):
-    dist = CensoredMixture.dist(
-        [1.0], pm.Normal.dist(), censoring=column, interval_end=pd.Series([None, None, None, 1.0])
-    )
-    assert_array_equal(dist.owner.inputs[3].data, [0, -1, 1, 2])
+def test_a_list_of_one_is_one_component_whose_parameters_differ_by_row(family, oracle):
+    x, times = np.array([0.0, 1, -1]), np.array([1.0, 2, 0.5])
+
+    def add(t):
+        rv = CensoredMixture("y", [1.0], [family(pt.exp(t[0] * pm.Data("x", x)))], event=[1, 0, 0], observed=times)
+        assert rv.eval({t: [0.4]}, mode=REWRITTEN).shape == (3,)
+        assert_allclose(membership(rv).eval({t: [0.4]}, mode=REWRITTEN), np.ones((3, 1)))
+
+    def exact(slope):
+        life = oracle(scale=np.exp(slope * x))
+        return np.where([1, 0, 0], life.logpdf(times), life.logsf(times)).sum()
+
+    assert_allclose(logp_and_gradient(add, [0.4]), with_slopes(exact, [0.4]))
 
 
-BAD_DATA = [
-    ({"upper": 1.5}, "Row 1 has the value 2.0, above its upper limit 1.5"),
-    ({"lower": [0, 0, 4]}, "Row 2 has the value 3.0, below its lower limit 4.0"),
-    ({"lower": [0, 9, 0], "upper": 5}, "Row 1 has a lower limit of 9.0, not below"),
-    ({"upper": [5, np.nan, 5]}, "Row 1 has no upper limit"),
-    ({"upper": [5, 5]}, r"upper has shape \(2,\) and observed has shape \(3,\), so row 2"),
-    ({"censoring": ["none", "rihgt", 3]}, "Row 1 has the unknown status 'rihgt'"),
-    ({"censoring": [0, 0, None]}, "Row 2 has the unknown status None"),
-    ({"censoring": pd.Series([True, False, True])}, "True may mean an event, or a censored row"),
-    ({"censoring": [0, 2, 0]}, "Row 1 is an interval, but no interval_end"),
-    ({"censoring": [0, 2, 2], "interval_end": [0, 3, 2.5]}, "Row 2 is a reversed or empty interval"),
-    ({"censoring": [0, 2, 0], "interval_end": [9, np.nan, 9]}, "Row 1 is an interval, but its interval_end is missing"),
-    ({"interval_end": [4, 4, 4]}, "interval_end needs censoring"),
-    ({"observed": [1, np.nan, 3]}, "Row 1 of observed is missing"),
-    ({"w": [0.2, 0.3, 0.5]}, r"a weight for each component \(2 on comp_dists' last axis\)"),
-    ({"w": [0.5, 0.6]}, "must sum to 1"),
-    ({"w": np.full((4, 2), 0.5)}, r"rows of w have shape \(4,\), and those of observed have shape \(3,\)"),
-    ({"comp_dists": [pm.Normal.dist(), pm.Normal.dist([0, 1])]}, r"rows of component 1 have shape \(2,\)"),
-    ({"comp_dists": [pm.Normal.dist(), pm.Poisson.dist(1)]}, "all discrete or all continuous"),
-    ({"comp_dists": [pm.Normal.dist(), 1.0]}, "must be a distribution"),
-]
-
-
-@pytest.mark.parametrize(("change", "message"), BAD_DATA)
-def test_impossible_data_names_its_first_row(change, message):
-    arguments = {"w": [0.5, 0.5], "comp_dists": pm.Normal.dist([0.0, 1.0]), "observed": [1.0, 2.0, 3.0]} | change
-    with pm.Model(), pytest.raises((ValueError, TypeError), match=message):
-        CensoredMixture("y", **arguments)
-
-
-def test_set_data_changes_rows_and_statuses_and_is_checked():
+@pytest.mark.parametrize("changed", [{"mu": [0.0, 1.0, 2.0]}, {"w": [0.5, 0.5]}])
+def test_the_number_of_weights_is_checked_when_data_changes(changed):
     with pm.Model() as model:
-        y, codes = pm.Data("rows", [0.0, 1.0]), pm.Data("codes", np.array([0, 0]))
-        ours([0.5, 0.5], pm.Normal.dist([0.0, 0.0]), censoring=codes, upper=5.0, observed=y)
-        logp = model.compile_logp(mode=REWRITTEN)
-        pm.set_data({"rows": [0.0, 1.0, 2.0], "codes": np.array([1, -1, 0])})
-        assert_allclose(logp({}), np.log(0.5) + stats.norm.logcdf(1) + stats.norm.logpdf(2))
-        pm.set_data({"rows": [0.0, 6.0, 2.0]})
-        assert logp({}) == -np.inf
-        with pytest.raises(ValueError, match=r"Row 1 has the value 6\.0"):
-            model.logp()
+        w = pm.Data("w", [1.0]) if "w" in changed else [1.0]
+        components = pm.Normal.dist(pm.Data("mu", [0.0])) if "mu" in changed else [pm.Normal.dist()]
+        rv = CensoredMixture("y", w, components, observed=[0.0, 1.0, 2.0])
+        logp, draw = model.compile_logp(mode=REWRITTEN), model.compile_fn(rv, mode=REWRITTEN)
+        assert_allclose(logp({}), stats.norm.logpdf([0, 1, 2]).sum())
+        pm.set_data(changed)
+        for use in [partial(logp, {}), *[model.logp, partial(draw, {})] * ("mu" in changed)]:
+            with pytest.raises(ValueError, match="a weight for each component"):
+                use()
+
+
+@pytest.mark.parametrize("filler", [np.nan, -1.0, 0.0, np.inf])
+def test_other_rows_do_not_reach_the_gradient_of_a_nested_component(filler):
+    def add(t):
+        hurdle = pm.HurdleLogNormal.dist(0.7, t[0], t[1])
+        ours([1.0], [hurdle], censoring=["none", "interval"], interval_end=[filler, 3], observed=[0.0, 1.0])
+
+    def exact(mu, sigma):
+        return np.log(0.3 * 0.7 * np.diff(stats.norm(mu, sigma).cdf(np.log([1, 3])))[0])
+
+    assert_allclose(logp_and_gradient(add, [1.5, 3.0]), with_slopes(exact, [1.5, 3.0]))
+
+
+@pytest.mark.parametrize(
+    ("component", "arguments", "probability"),
+    [
+        (pm.Censored.dist(pm.Normal.dist(), upper=2.0), {"event": 0, "observed": [2.0]}, stats.norm.sf(2)),
+        (pm.HurdleGamma.dist(0.7, 2.0, 1.0), {"event": 0, "observed": [0.0]}, 1),
+        (pm.Binomial.dist(20, 0.01), {"upper": 20, "observed": [20]}, 1e-40),
+        (
+            pm.Laplace.dist(0.0, 1.0),
+            {"censoring": "interval", "interval_end": 0.008, "observed": [-0.008]},
+            -np.expm1(-0.008),
+        ),
+    ],
+    ids=["mass at an inner limit", "mass at zero", "the last count", "an interval around a kink"],
+)
+def test_another_family_s_probability_is_whole(component, arguments, probability):
+    assert_allclose(rows(lambda: ours([1.0], [component], **arguments)), np.log(probability), atol=1e-12, rtol=1e-10)
+
+
+def test_repeated_values_each_get_their_own_term_from_another_family():
+    y = np.array([3.0, 3.0, 1.0, 1.0, 3.0, 1.0])
+    dist = CensoredMixture.dist([0.5, 0.5], [pm.Laplace.dist(0, 1), pm.Normal.dist()])
+    assert_allclose(pm.logp(dist, y).eval(mode=REWRITTEN), np.log((stats.laplace.pdf(y) + stats.norm.pdf(y)) / 2))
+
+
+def test_a_whole_number_rate_keeps_its_digits():
+    assert_allclose(rows(lambda: ours([1.0], [pm.Gamma.dist(2, 3)], event=0, observed=[9.0])), np.log(28) - 27, 1e-13)
+
+
+def test_weights_from_an_unsigned_logit():
+    share = pt.sigmoid(pt.as_tensor(np.uint8(2)))
+    dist = CensoredMixture.dist([share, 1 - share], pm.Normal.dist([0.0, 60.0]))
+    assert_allclose(pm.logp(dist, 60.0).eval(mode=REWRITTEN), stats.norm.logpdf(0) + stats.logistic.logsf(2))
+
+
+def test_an_op_that_was_pickled_without_its_column_names_reads_them_in_order():
+    dist = CensoredMixture.dist([0.5, 0.5], pm.Normal.dist([0.0, 0.0]), censoring=[1, 2], interval_end=1.0)
+    del dist.owner.op.names
+    assert_allclose(pm.logp(dist, [0.0, 0.0]).eval(mode=REWRITTEN), np.log([0.5, stats.norm.cdf(1) - 0.5]))
