@@ -176,7 +176,7 @@ class CensoredMixture(Distribution):
         columns = _read_columns(lower, upper, censoring, event, interval_end)
         if _observed is not None:
             mixture.check_rows(_observed.type.shape)
-        validate(None if _observed is None else current_value(_observed), columns, mixture.is_discrete)
+        validate(_observed, columns, mixture.is_discrete)
 
         # Draws would spread a single weight over any number of components.
         weights, components = mixture.weights, mixture.components
@@ -198,7 +198,7 @@ def _logp(op: CensoredMixtureRV, values: Sequence[Any], *inputs: Any, **kwargs: 
     # Only a model passes `use_jacobian`. It may have been given new data by `set_data` or `observe`.
     if op.is_observed or (op.is_observed is False and "use_jacobian" in kwargs):
         mixture.check_weights()
-        validate(current_value(value), columns, mixture.is_discrete)
+        validate(value, columns, mixture.is_discrete)
         if not op.is_observed and not is_data(value):
             _check_can_be_sampled(mixture, censoring, value)
     others = [group.dist for group in read_components(mixture) if isinstance(group, Other)]

@@ -22,12 +22,12 @@ def is_at(value: Any, limit: Any) -> Any:
     PyMC widens data, so that has to be told from the digits. 0.10000000149 is what float32 makes of 0.1. But a
     multiple of 1/16 was recorded as it is: a failure on day 120 is not at a limit of 120.000001.
     """
-    equal = pt.eq if isinstance(value, Variable) else np.equal
+    equal, floor = (pt.eq, pt.floor) if isinstance(value, Variable) else (np.equal, np.floor)
     rounded = limit.astype("float32")
     if value.dtype == "float32":
         return equal(value, rounded)
     # For a constant limit these two are constants, and what they rule out is not computed.
-    is_inexact = rounded % 0.0625 > 0
+    is_inexact = floor(16 * rounded) < 16 * rounded
     was_rounded = is_inexact & equal(rounded, limit)
     is_rounding = (is_inexact & equal(value, rounded)) | (was_rounded & equal(value.astype("float32"), limit))
     return equal(value, limit) | is_rounding

@@ -9,7 +9,7 @@ import pandas as pd  # type: ignore[import-untyped]
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs, graph_inputs
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
@@ -42,13 +42,18 @@ def is_data(*variables: Any) -> bool:
     return not list(explicit_graph_inputs(variables))
 
 
+def minibatches(*variables: Any) -> set[Apply]:
+    """The calls of `pm.Minibatch` that these depend on."""
+    return {part.owner for part in ancestors(variables) if isinstance(part.owner_op, MinibatchOp)}
+
+
 def current_value(variable: Any) -> np.ndarray | None:
     """The value of data, which may be in `pm.Data`, and all rows of a minibatch. None for anything else."""
     if isinstance(variable, Constant):
         return np.asarray(variable.data)
     if isinstance(op := variable.owner_op, MinibatchOp):
         return current_value(variable.owner.inputs[variable.index])
-    if isinstance(op, Elemwise) and any(isinstance(part.owner_op, MinibatchOp) for part in ancestors([variable])):
+    if isinstance(op, Elemwise) and minibatches(variable):
         operands = [current_value(operand) for operand in variable.owner.inputs]
         return None if any(operand is None for operand in operands) else current_value(op(*operands))
     roots = graph_inputs([variable])

@@ -35,7 +35,7 @@ def _operands_with_rows(node: Any) -> list[int]:
         (isinstance(core_op(node), Dot) and inputs[0].ndim == 2)
         or (isinstance(op, DimShuffle) and op.new_order[0] == 0)
         or (isinstance(op, Subtensor) and op.idx_list[:1] == (slice(None),))
-        or (isinstance(op, Softmax) and op.axis is not None and 0 not in op.axis)
+        or (isinstance(op, Softmax) and op.axis is not None and all(axis % inputs[0].ndim for axis in op.axis))
     ):
         return [0]
     raise _NotFromData

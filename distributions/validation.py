@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 
 from ofg.distributions.censoring import is_at
-from ofg.distributions.columns import current_value, refuse, refuse_unknown_events, refuse_unknown_statuses
+from ofg.distributions.columns import current_value, minibatches, refuse, refuse_unknown_events, refuse_unknown_statuses
 from ofg.gradients.families import Status
 
 type Data = dict[str, np.ndarray]
 
 
-def validate(observed: np.ndarray | None, columns: Mapping[str, Any], of_counts: bool) -> None:
+def validate(value: Any | None, columns: Mapping[str, Any], of_counts: bool) -> None:
     """Check those of the columns that are data, by the names of their arguments, and then each row against them."""
-    data = {name: value for name, column in columns.items() if (value := current_value(column)) is not None}
+    data = {name: known for name, column in columns.items() if (known := current_value(column)) is not None}
+    observed = None if value is None else current_value(value)
+    if observed is not None and len(minibatches(value, *(columns[name] for name in data))) > 1:
+        raise ValueError(
+            "The columns come from separate calls of pm.Minibatch, which pick different rows. Use one call."
+        )
     if observed is not None:
         refuse(np.isnan(observed), "of observed is missing. CensoredMixture does not impute: drop that row.")
         for name, column in data.items():

@@ -10,10 +10,9 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.rewriting.subtensor import _advanced_indices_jointly_unique
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, unflatten_index_variables
 
-from ofg import compilation
+from ofg import compat, compilation
 from ofg.respelling import Producer, respells
 from ofg.tracing import op
 
@@ -88,7 +87,7 @@ def seal_write(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     readers = (client for client, _ in fgraph.clients[indices[0]] if isinstance(client.op, AdvancedSubtensor))
     if not any(reader.inputs[1:] == indices for reader in readers):
         return None
-    if _advanced_indices_jointly_unique(unflatten_index_variables(indices, node.op.idx_list), fgraph):
+    if compat.indices_are_unique(unflatten_index_variables(indices, node.op.idx_list), fgraph):
         return None
     return _SealedWrite(stock=node.op)(*node.inputs, return_list=True)
 

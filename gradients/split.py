@@ -81,10 +81,18 @@ def _join(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis:
     # The gradient may be all that is computed, so it has to notice wrong sizes itself.
     conditions = [pt.eq(edges[-1], x.shape[axis]), *(pt.ge(length, 0) for length in lengths)]
     valid = reduce(pt.and_, conditions)  # one condition, as stock can vectorize no more
-    if all(map(is_live, cotangents)):
-        return [_require(pt.join(axis, *cotangents), valid), *to_sizes]
+    # JAX, which takes only sizes that are known, drops assertions. But it does check a shape.
+    checks_shape = None not in known and x.type.shape[axis] is None
 
-    shape = [_require(x.shape[i], valid) if i == axis else x.shape[i] for i in range(x.ndim)]
+    def as_long_as_x(total: Any) -> Any:
+        wanted = [x.shape[i] if i == axis else None for i in range(x.ndim)]
+        return pt.specify_shape(total, wanted) if checks_shape else total
+
+    if all(map(is_live, cotangents)):
+        return [as_long_as_x(_require(pt.join(axis, *cotangents), valid)), *to_sizes]
+
+    length = pt.as_tensor(edges[-1]) if checks_shape else x.shape[axis]
+    shape = [_require(length, valid) if i == axis else x.shape[i] for i in range(x.ndim)]
     (dtype,) = {cotangent.dtype for cotangent in filter(is_live, cotangents)}
     # Each element is written once: zeros go only where a piece is unused.
     total, zero = pt.specify_shape(pt.empty(shape, dtype), x.type.shape), pt.constant(0, dtype=dtype)
@@ -92,4 +100,4 @@ def _join(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis:
     for first, after in pairwise([*cuts, len(cotangents)]):
         part = total[(slice(None),) * axis + (slice(edges[first], edges[after]),)]
         total = part.set(cotangents[first] if is_live(cotangents[first]) else zero)
-    return [total, *to_sizes]
+    return [as_long_as_x(total), *to_sizes]

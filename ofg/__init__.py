@@ -2,6 +2,9 @@
 
 from pathlib import Path as _Path
 
+# Importing only a submodule would not wait for a thread that is in the middle of importing PyTensor.
+import pytensor as _pytensor  # noqa: F401
+
 # In a checkout, this folder holds links to the other layers. Git on Windows writes each link as a plain file.
 if _Path(__file__).with_name("backends").is_file():
     __path__.append(str(_Path(__file__).parents[1]))

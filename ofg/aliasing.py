@@ -8,9 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
-# `import ofg` starts here. Importing only a submodule would not wait for a thread that is in the middle of PyTensor.
-import pytensor  # noqa: F401
 from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph

@@ -20,8 +20,9 @@ from pytensor.graph.rewriting.basic import (
     get_active_mode,
 )
 from pytensor.tensor.rewriting.ofg import inline_symbolic_for_fusion
+from pytensor.tensor.rewriting.subtensor import _advanced_indices_jointly_unique as indices_are_unique
 
-__all__ = ["FinalizedOpFromGraph", "get_active_mode", "vectorize_node"]
+__all__ = ["FinalizedOpFromGraph", "get_active_mode", "indices_are_unique", "vectorize_node"]
 
 
 def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable], nodes: Sequence[Apply]) -> Any:

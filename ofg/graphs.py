@@ -19,7 +19,9 @@ from pytensor.tensor.type import discrete_dtypes
 
 type Remake = Callable[[Apply, list[Variable]], Sequence[Variable]]
 
-_LIBRARY_FOLDERS = (Path(pytensor.__file__).parent, Path(__file__).parent)
+_PACKAGE = Path(__file__).parent
+# In a checkout without symlinks, the library's ops are imported from beside the package.
+_LIBRARY_FOLDERS = (Path(pytensor.__file__).parent, _PACKAGE, _PACKAGE.with_name("gradients"))
 
 
 def dtype_of(variable: Variable) -> str | None:

@@ -8,7 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import ofg
 from ofg.distributions import CensoredMixture, membership
@@ -273,6 +273,19 @@ def test_covariates_are_split_by_status_once_and_nothing_is_gathered_or_scattere
         )
     nodes = model.compile_fn([model.logp(), model.dlogp()], mode=REWRITTEN).f.maker.fgraph.apply_nodes
     assert not [node for node in nodes if "Advanced" in str(node.op)]
+
+
+def test_a_softmax_across_rows_sees_the_rows_of_every_status():
+    x = np.array([[0.0, 1.0], [2.0, -1.0], [0.5, 0.0]])
+
+    def add(t):
+        ours([0.5, 0.5], pm.Normal.dist(pt.special.Softmax(axis=-2)(x * t[0])), event=[1, 0, 1], observed=[0.0, 1, 2])
+
+    def exact(slope):
+        law, y = stats.norm(special.softmax(x * slope, 0)), np.c_[0:3]
+        return np.log(np.where([[1], [0], [1]], law.pdf(y), law.sf(y)).mean(1)).sum()
+
+    assert_allclose(logp_and_gradient(add, [0.7]), with_slopes(exact, [0.7]))
 
 
 def test_the_hessian_in_a_gamma_shape():

@@ -181,6 +181,11 @@ def test_every_row_of_a_minibatch_is_checked():
             lifetimes(event=event, observed=times, total_size=4)
         with pytest.raises(ValueError, match="only 0s and 1s"):
             lifetimes(censoring=event % 2, observed=times, total_size=4)
+        with pytest.raises(ValueError, match=r"separate calls of pm\.Minibatch"):
+            lifetimes(event=pm.Minibatch(np.ones(4), batch_size=2), observed=times, total_size=4)
+        assert np.isfinite(
+            pm.logp(lifetimes(event=event % 2, observed=times, total_size=4), times).eval(mode=REWRITTEN)
+        ).all()
 
 
 def test_data_from_observe_is_checked():

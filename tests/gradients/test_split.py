@@ -63,6 +63,17 @@ def test_wrong_sizes_raise_on_jax():
         evaluate(ofg.split(x, [1, 1])[0], {x: X}, "JAX")
 
 
+@pytest.mark.filterwarnings("ignore:Skipping")
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+def test_a_gradient_alone_notices_wrong_sizes_on_jax(used):
+    pieces = ofg.split(x, [1, 2])
+    compiled = compile_graph([x], grad(sum(pieces[i].sum() for i in used), x), "JAX")
+    assert_array_equal(compiled(X), np.isin([0, 1, 1], used))
+    for wrong in (np.ones(2), np.ones(4)):
+        with pytest.raises(ValueError, match="shape"):
+            compiled(wrong)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
