@@ -24,7 +24,7 @@ from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import parameter_conditions
 from ofg.distributions.rows import known_value
 from ofg.distributions.validation import validate
-from ofg.graphs import placeholder
+from ofg.graph.rebuilding import placeholder
 
 _NO_LIMITS = {"lower": -np.inf, "upper": np.inf}
 

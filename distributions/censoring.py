@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.type import float_dtypes
 
-from ofg.gradients.families import Status
+from ofg.gradients.likelihoods.families import Status
 
 type Split = tuple[Status, Any, Any]  # a status, the rows that have it, and the value that it speaks of
 

@@ -12,8 +12,8 @@ from pytensor.tensor.random import basic as stock
 
 from ofg.distributions.mixtures import Mixture
 from ofg.distributions.weights import logit_of
-from ofg.gradients import families
-from ofg.gradients.families import Family
+from ofg.gradients.likelihoods import families
+from ofg.gradients.likelihoods.families import Family
 
 _FAMILIES: dict[type, Family] = {
     stock.NormalRV: families.NORMAL,

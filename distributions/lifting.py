@@ -1,6 +1,8 @@
 """Select rows of a parameter by selecting them from the constant data that it is computed from.
 
 `(X @ slopes)[rows]` then becomes `X[rows] @ slopes`, with no gather in the value and no scatter in the gradient.
+PyTensor's `subtensor_lift` rewrites do not serve: they skip a value with several readers, and each status is one.
+Nor do they move an array of indices through a join, a softmax or a slice.
 """
 
 from functools import cache
@@ -15,7 +17,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.special import Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from ofg.graphs import core_op
+from ofg.graph.rebuilding import core_op
 
 
 class _NotFromData(Exception):

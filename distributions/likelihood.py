@@ -17,8 +17,8 @@ from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import FromPyMC
 from ofg.distributions.rows import Rows, known_value, rows_with
 from ofg.distributions.weights import is_softmax, split_weights
-from ofg.gradients.families import Status
-from ofg.gradients.mixture import log_mixture, responsibilities
+from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.mixture import log_mixture, responsibilities
 
 type Whole = tuple[Any, Any, Any]  # a status's mask, value and interval end, in the shape of all the data
 

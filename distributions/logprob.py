@@ -7,7 +7,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.tensor.random.type import RandomType
 
-from ofg.op_from_graph import OpFromGraph
+from ofg.composite.op_from_graph import OpFromGraph
 
 
 @node_rewriter([OpFromGraph])

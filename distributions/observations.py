@@ -9,7 +9,6 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.abstract import MeasurableOp
-from pytensor.compile.mode import optdb
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import disconnected_type
 from pytensor.graph.basic import Apply, Variable
@@ -19,6 +18,8 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.type import RandomType
+
+from ofg.rewriting.positions import register_pass
 
 
 def _generators(rv: Any) -> set[Any]:
@@ -87,5 +88,4 @@ class ReadObservedData(GraphRewriter):
                 fgraph.change_node_input(fgraph.get_output_client(i)[0], 0, rng, reason="ofg_observed_data")
 
 
-# Before random variables are inlined.
-optdb.register("ofg_observed_data", ReadObservedData(), "minimum_compile", position=-0.03)
+register_pass("ofg_observed_data", ReadObservedData(), "minimum_compile")

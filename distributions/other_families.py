@@ -23,9 +23,9 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.type import discrete_dtypes, float_dtypes
 from pytensor.tensor.type_other import NoneConst
 
-from ofg.gradients.families import Family
-from ofg.gradients.slopes import with_finite_slopes
-from ofg.graphs import placeholder
+from ofg.gradients.likelihoods.families import Family
+from ofg.gradients.likelihoods.slopes import with_finite_slopes
+from ofg.graph.rebuilding import placeholder
 
 
 class FromPyMC(Family):

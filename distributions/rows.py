@@ -8,16 +8,15 @@ import pytensor.tensor as pt
 from pymc.exceptions import NotConstantValueError
 from pymc.pytensorf import constant_fold
 from pytensor.compile.builders import SymbolicOp
-from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import graph_inputs
-from pytensor.link.basic import JITLinker
-from pytensor.link.numba.linker import NumbaLinker
 
 from ofg import compat
-from ofg.gradients.families import Status
+from ofg.gradients.likelihoods.families import Status
+from ofg.rewriting import compilation
+from ofg.rewriting.positions import register_pass
 
 
 def known_value(variable: Any) -> np.ndarray | None:
@@ -52,12 +51,11 @@ def _batched_rows(op: _AtLeastRows, node: Apply, mask: Any) -> list[Variable]:
 
 @node_rewriter([_AtLeastRows])
 def choose_rows(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
-    linker, mask = compat.get_active_mode(fgraph).linker, pt.as_tensor(node.inputs[0])
-    traces = isinstance(linker, JITLinker) and not isinstance(linker, NumbaLinker)
-    return [_all_rows(mask) if traces else pt.flatnonzero(mask)]
+    mask = pt.as_tensor(node.inputs[0])
+    return [_all_rows(mask) if compilation.is_traced(fgraph) else pt.flatnonzero(mask)]
 
 
-optdb.register("ofg_choose_rows", dfs_rewriter(choose_rows), "minimum_compile", position=-0.015)
+register_pass("ofg_choose_rows", dfs_rewriter(choose_rows), "minimum_compile")
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from ofg.distributions.components import Other, read_components
 from ofg.distributions.likelihood import Likelihood
 from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import can_be_gated
-from ofg.gradients.families import Status
-from ofg.switch import is_enabled
+from ofg.gradients.likelihoods.families import Status
+from ofg.rewriting.enabling import is_enabled
 
 
 class ClipOfMixture(MeasurableClip):

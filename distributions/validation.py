@@ -7,7 +7,7 @@ import numpy as np
 
 from ofg.distributions.censoring import is_at
 from ofg.distributions.columns import current_value, minibatches, refuse, refuse_unknown_events, refuse_unknown_statuses
-from ofg.gradients.families import Status
+from ofg.gradients.likelihoods.families import Status
 
 type Data = dict[str, np.ndarray]
 

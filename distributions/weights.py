@@ -17,7 +17,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from ofg.gradients.softmax import log_softmax, softmax_of
-from ofg.graphs import core_op
+from ofg.graph.rebuilding import core_op
 
 _SELECTIONS = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, SpecifyShape)
 

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import SymbolicOp
-from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, unflatten_index_variables
 
-from ofg import compat, compilation
-from ofg.respelling import Producer, respells
-from ofg.tracing import op
+from ofg import compat
+from ofg.autodiff.patterns import Producer, respells
+from ofg.composite.decorator import op
+from ofg.rewriting import compilation
+from ofg.rewriting.positions import register_pass
 
 
 def inc_subtensor(
@@ -97,8 +98,8 @@ def unseal_write(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
     return node.op.build_inner_graph(*node.inputs)
 
 
-optdb.register("ofg_seal_writes", dfs_rewriter(seal_write), "fast_run", "fast_compile", position=0.02)
-optdb.register("ofg_unseal_writes", dfs_rewriter(unseal_write), "minimum_compile", position=3.4)
+register_pass("ofg_seal_writes", dfs_rewriter(seal_write), "fast_run", "fast_compile")
+register_pass("ofg_unseal_writes", dfs_rewriter(unseal_write), "minimum_compile")
 
 
 @op(inline=True)

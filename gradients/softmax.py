@@ -18,9 +18,9 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from pytensor.tensor.type import float_dtypes
 from pytensor.tensor.utils import normalize_reduce_axis
 
-from ofg.graphs import copy_node, core_op, dtype_of
-from ofg.respelling import Producer, respells
-from ofg.tracing import op
+from ofg.autodiff.patterns import Producer, respells
+from ofg.composite.decorator import op
+from ofg.graph.rebuilding import copy_node, core_op, dtype_of
 
 type Axis = int | Sequence[int] | None
 type Axes = tuple[int, ...]

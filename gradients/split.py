@@ -11,9 +11,9 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import MakeVector, Split
 from pytensor.tensor.type import integer_dtypes
 
-from ofg.links import disconnected, is_live
-from ofg.respelling import Producer, respells
-from ofg.tracing import op
+from ofg.autodiff.links import disconnected, is_live
+from ofg.autodiff.patterns import Producer, respells
+from ofg.composite.decorator import op
 
 type Known = tuple[int | None, ...]
 

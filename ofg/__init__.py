@@ -9,20 +9,21 @@ import pytensor as _pytensor  # noqa: F401
 if _Path(__file__).with_name("backends").is_file():
     __path__.append(str(_Path(__file__).parents[1]))
 
-from ofg import aliasing, inlining, outlining, short_scans, testing  # noqa: F401  (most only register passes)
+from ofg import moved, testing  # noqa: F401  (`moved` lets old pickles load)
+from ofg.autodiff.api import jvp, vjp
+from ofg.autodiff.reverse import RuleError
 from ofg.backends import torch as _torch  # noqa: F401  (registers a mode)
 from ofg.backends.numba.explain import explain
+from ofg.composite.connections import connections
+from ofg.composite.decorator import op
+from ofg.composite.op_from_graph import OpFromGraph
 from ofg.gradients.indexing import inc_subtensor, set_subtensor
 from ofg.gradients.piecewise import piecewise
 from ofg.gradients.softmax import log_softmax, logaddexp, logsumexp, softmax
 from ofg.gradients.split import split
 from ofg.import_hook import import_after as _import_after
-from ofg.op_from_graph import OpFromGraph
-from ofg.products import jvp, vjp
-from ofg.report import connections
-from ofg.reverse import RuleError
-from ofg.switch import disable, enable
-from ofg.tracing import op
+from ofg.rewriting import aliasing, inlining, outlining, short_scans  # noqa: F401  (these register passes)
+from ofg.rewriting.enabling import disable, enable
 
 __all__ = [
     "OpFromGraph",

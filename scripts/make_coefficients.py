@@ -1,4 +1,4 @@
-"""Print backends/numba/coefficients.py: the polynomials of the vector maths, fitted with mpmath.
+"""Print backends/loops/simd/coefficients.py: the polynomials of the vector maths, fitted with mpmath.
 
 Each polynomial is the Chebyshev interpolant of a kernel on its reduced range, which is within a small factor of
 the best of its degree. Each ratio interpolates at nodes that are moved until its error is about level.

@@ -38,9 +38,15 @@ def ops_of(function):
 
 
 def loops_of(function):
-    from ofg.backends.numba.region import Region
+    from ofg.backends.loops.fusion.region import Region
 
     return [op for op in ops_of(function) if isinstance(op, Region)]
+
+
+def plan_for_host(region):
+    from ofg.backends.loops.simd.target import host_target
+
+    return region.plan(host_target().tuning)
 
 
 def fused(formula, *inputs):

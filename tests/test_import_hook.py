@@ -137,7 +137,7 @@ def test_two_threads_import_ofg_and_pymc(order):
 def test_without_their_plugins_pymc_and_torch_import_and_then_raise_on_an_op():
     code = """
         import sys, pytest, ofg
-        sys.modules["ofg.distributions.logprob"] = sys.modules["ofg.backends.torch.stock"] = None
+        sys.modules["ofg.distributions.logprob"] = sys.modules["ofg.backends.torch.link.pytorch_mode"] = None
         import pymc as pm, pytensor, pytensor.tensor as pt
         assert "ofg.distributions" not in sys.modules
         double, x = ofg.op(lambda x: 2 * x), pt.dvector()

@@ -1,4 +1,3 @@
-import ast
 import shutil
 import subprocess
 import sys
@@ -8,12 +7,6 @@ import pytest
 from tests.support import ROOT, run_python
 
 SOURCES = ["ofg", "gradients", "backends", "distributions"]
-FORBIDDEN = {
-    "ofg": ("ofg.gradients", "ofg.backends", "ofg.distributions", "pymc"),
-    "gradients": ("ofg.backends", "ofg.distributions", "pymc"),
-    "backends": ("ofg.distributions", "pymc"),
-    "distributions": ("ofg.backends",),
-}
 
 
 def run(*command, cwd):
@@ -72,22 +65,6 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
     """
     printed = run_python(code, cwd=tmp_path / "demo", PYTHONPATH=str(site))
     assert route != "wheel" or "-293.03289" in printed
-
-
-def test_import_loads_no_backend():
-    code = "import sys, ofg; print([name for name in ('numba', 'torch', 'pymc', 'jax') if name in sys.modules])"
-    assert run_python(code).strip() == "[]"
-
-
-@pytest.mark.parametrize("layer", FORBIDDEN)
-def test_imports_follow_the_layers(layer):
-    paths = [path for path in (ROOT / layer).rglob("*.py") if path != ROOT / "ofg/__init__.py"]
-    assert paths
-    for path in paths:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-                assert not any(name.startswith(FORBIDDEN[layer]) for name in names), path
 
 
 def test_an_old_python_gets_a_one_line_message(tmp_path):

@@ -10,15 +10,21 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.np import arrayobj
 from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
+from ofg.backends.loops.codegen.abi import Frame
+from ofg.backends.loops.codegen.tiling import product
+from ofg.backends.loops.fusion.region import Region, fuse_regions
+from ofg.backends.loops.ir.plan import ErrorCode, Plan, Signature
+from ofg.backends.loops.runtime.cache import load_kernel
+from ofg.backends.loops.simd.builder import CELL, Code, Int, MutableInt, as_value
+from ofg.backends.loops.simd.target import host_target
 from ofg.backends.numba import lane_functions  # as a module: importing it first is what imports this one
-from ofg.backends.numba.frame import Frame, Signature
-from ofg.backends.numba.layout import product
-from ofg.backends.numba.machine import CELL, Code, Int, Variable, as_value
-from ofg.backends.numba.objects import load_kernel
-from ofg.backends.numba.plan import Plan, Problem
-from ofg.backends.numba.region import Region
+
+
+def fuse_for_this_machine(fgraph: FunctionGraph) -> None:
+    fuse_regions(fgraph, host_target().tuning)
 
 
 def _numba_type(dtype: str) -> Any:
@@ -27,9 +33,10 @@ def _numba_type(dtype: str) -> Any:
 
 @register_funcify_and_cache_key(Region)
 def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
-    plan = op.plan
-    name = load_kernel(plan)
-    by_lane = {signature: lane_functions.lane_function(*signature[:2]) for signature in Frame(plan).lane_functions}
+    target = host_target()
+    plan = op.plan(target.tuning)
+    name = load_kernel(plan, target).name
+    by_lane = {signature: lane_functions.lane_function(*signature[:2]) for signature in plan.lane_calls}
     types = [numba.types.Array(_numba_type(result.dtype), len(result.shape), "C") for result in plan.results]
     returned = types[0] if len(types) == 1 else numba.types.Tuple(types)
 
@@ -102,7 +109,7 @@ class _Call:
     def run(self, types: Sequence[Any]) -> list[ir.Value]:
         code = self.code
         self._raise_for(code.call_external(self.name, self.address, 0))
-        status = Variable(code, 0)
+        status = MutableInt(code, 0)
         results = [self._allocate(type_, cell, status) for type_, cell in zip(types, self.frame.results, strict=True)]
         with code.when(status.get() == 0, likely=True):
             status.set(code.call_external(self.name, self.address, 1))
@@ -112,7 +119,7 @@ class _Call:
         self._raise_for(status.get())
         return results
 
-    def _allocate(self, type_: Any, cell: int, status: Variable) -> ir.Value:
+    def _allocate(self, type_: Any, cell: int, status: MutableInt) -> ir.Value:
         """Numba's `empty` would take longer to compile than most kernels, and leak the earlier results if it failed."""
         context, builder, code, itemsize = self.context, self.builder, self.code, np.dtype(type_.dtype.name).itemsize
         shape = [code.read(self.address, cell + 1 + axis) for axis in range(type_.ndim)]
@@ -120,7 +127,7 @@ class _Call:
         memory = context.nrt.meminfo_alloc_aligned_unchecked(builder, n_bytes, 64)
         with code.either(code.address(memory) == 0) as (failed, succeeded):
             with failed:
-                status.set(Problem.MEMORY.status)
+                status.set(ErrorCode.MEMORY.status)
             with succeeded:
                 code.write(self.address, cell, code.address(context.nrt.meminfo_data(builder, memory)))
         array = context.make_array(type_)(context, builder)
@@ -130,8 +137,8 @@ class _Call:
 
     def _raise_for(self, status: Int) -> None:
         with self.code.when(status != 0, likely=False):
-            for problem in Problem:
-                with self.code.when(status == problem.status):
-                    exception, message = problem.value
+            for error in ErrorCode:
+                with self.code.when(status == error.status):
+                    exception, message = error.value
                     self.context.call_conv.return_user_exc(self.builder, exception, (message,))
             self.builder.ret(self.builder.trunc(status.value, ir.IntType(32)))

@@ -14,12 +14,12 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.subtensor import IncSubtensor
 
 from ofg import compat
+from ofg.backends.loops.ir.op_traits import has_hidden_state
 from ofg.backends.numba.lane_functions import lane_function
-from ofg.backends.numba.scalar_ops import has_hidden_state
 from ofg.backends.numba.source import compile_source
 from ofg.backends.numba.view_writes import WriteSource
-from ofg.gradients.view_writes import Index
-from ofg.graphs import placeholder
+from ofg.gradients.rewriting.inc_views import Index
+from ofg.graph.rebuilding import placeholder
 
 
 class ComputedWrite(compat.FinalizedOpFromGraph):

@@ -1,11 +1,10 @@
 """`explain`: what a compiled function fused, what it left to PyTensor, and why."""
 
-from pkgutil import resolve_name
-
 from pytensor.compile import Function
 from pytensor.link.numba.linker import NumbaLinker
 
-from ofg import compilation
+from ofg.backends.loops.fusion.report import describe
+from ofg.rewriting import compilation
 
 
 class Explanation(str):
@@ -23,4 +22,6 @@ def explain(function: Function) -> str:
         return Explanation(f"Nothing is fused: regions are made for Numba, and this uses {type(linker).__name__}.")
     if not compilation.was_applied(fgraph):
         return Explanation("Nothing is fused: the function holds no ofg op, and was not compiled under ofg.enable().")
-    return Explanation("\n".join(resolve_name("ofg.backends.numba.report:describe")(fgraph)))
+    from ofg.backends.loops.simd.target import host_target  # which loads Numba
+
+    return Explanation("\n".join(describe(fgraph, host_target().tuning)))

@@ -19,7 +19,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.type import DenseTensorType
 
 from ofg.backends.numba.source import compile_source
-from ofg.graphs import core_op
+from ofg.graph.rebuilding import core_op
 
 _TRANSPARENT = (ScalarFromTensor, TensorFromScalar, DeepCopyOp)
 

@@ -14,11 +14,11 @@ from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, Split
 
-from ofg.backends.numba.fusible import is_uniform
-from ofg.backends.numba.plan import Problem
+from ofg.backends.loops.ir.plan import ErrorCode
+from ofg.backends.loops.lowering.fusible import is_uniform
 from ofg.backends.numba.scalar_scan import ScalarScan, is_all_scalars
 from ofg.backends.numba.source import compile_source
-from ofg.graphs import placeholder
+from ofg.graph.rebuilding import placeholder
 
 
 class Fill(Alloc):
@@ -56,7 +56,7 @@ def _fill(op: Fill, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str
 
 @register_funcify_and_cache_key(SliceSplit)
 def _split(op: SliceSplit, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    wrong, negative = (f"raise ValueError({problem.value[1]!r})" for problem in (Problem.SPLIT, Problem.NEGATIVE))
+    wrong, negative = (f"raise ValueError({error.value[1]!r})" for error in (ErrorCode.SPLIT, ErrorCode.NEGATIVE))
     edges = [f"edge{position}" for position in range(len(node.outputs) + 1)]
     lines = [f"if len(a1) != {len(node.outputs)}: {wrong}", "edge0 = 0"]
     for position, (start, stop) in enumerate(pairwise(edges)):

@@ -6,8 +6,8 @@ from typing import Any
 from pytensor.graph.basic import Apply
 from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
-from ofg.aliasing import Unalias
 from ofg.backends.numba.source import compile_source
+from ofg.rewriting.aliasing import Unalias
 
 
 @register_funcify_and_cache_key(Unalias)

@@ -8,7 +8,7 @@ from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 from ofg.backends.numba.source import compile_source
-from ofg.gradients.view_writes import IncViews, Index, Reshape, Scatter, Unshuffle, View, operands_by_write
+from ofg.gradients.rewriting.inc_views import IncViews, Index, Reshape, Scatter, Unshuffle, View, operands_by_write
 
 _OUT_OF_BOUNDS = 'raise IndexError("index is out of bounds for its axis")'
 _MISMATCH = 'raise ValueError("a value does not have the shape of the part that it is written to")'

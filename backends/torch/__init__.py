@@ -1,19 +1,19 @@
 """The Torch backend: lowers a whole PyTensor graph to one `torch.fx` graph.
 
-`builder` walks a graph with the tables that `lowering` gathers, `running` calls the result on arrays, and
-`function` differentiates it for Torch's autograd. Importing this package only registers it; Torch is loaded
-when a function first needs it.
+`fx` records a graph with the tables of `lowerings`, `link` calls the result on arrays, and `autograd` differentiates
+it for Torch. Importing this package only registers it; Torch is loaded when a function first needs it.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytensor.compile.mode import Mode, optdb, register_mode
+from pytensor.compile.mode import Mode, register_mode
 from pytensor.graph.rewriting.basic import dfs_rewriter
 
-from ofg.backends.torch.linker import REWRITES, MarkForLowering, TorchLinker, require_torch
-from ofg.backends.torch.sharing import share_quotient, share_softmax
+from ofg.backends.torch.link.linker import REWRITES, MarkForLowering, TorchLinker, require_torch
+from ofg.backends.torch.link.rewrites import share_quotient, share_softmax
 from ofg.import_hook import import_after
+from ofg.rewriting.positions import register_pass
 
 __all__ = ["mode", "to_torch"]
 
@@ -40,13 +40,12 @@ def to_torch(function: Callable[..., Any]) -> Callable[..., Any]:
     Its derivatives, in both modes and at every order, are those of `ofg.vjp` and `ofg.jvp`.
     """
     require_torch()
-    from ofg.backends.torch.function import TorchFunction
+    from ofg.backends.torch.autograd.function import TorchFunction
 
     return TorchFunction(function)
 
 
 register_mode("OFG_TORCH", Mode(TorchLinker(), REWRITES))
-# Only for the modes that name it, and ahead of the next merge.
-optdb.register("ofg_torch_sharing", dfs_rewriter(share_softmax, share_quotient), position=48)
-optdb.register("ofg_torch", MarkForLowering(), "minimum_compile", position=99)
-import_after("pytensor.link.pytorch.dispatch", f"{__name__}.stock")
+register_pass("ofg_torch_sharing", dfs_rewriter(share_softmax, share_quotient))  # only for the modes that name it
+register_pass("ofg_torch", MarkForLowering(), "minimum_compile")
+import_after("pytensor.link.pytorch.dispatch", f"{__name__}.link.pytorch_mode")

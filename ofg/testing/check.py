@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pytensor
 
-from ofg.links import Table, mask_of
-from ofg.reverse import graph_table
-from ofg.rules import Mode
+from ofg.autodiff.links import Table, mask_of
+from ofg.autodiff.reverse import graph_table
+from ofg.autodiff.rules import Mode
 from ofg.testing import consistency, execution
 from ofg.testing.backends import BACKENDS, finite_program, installed_backends
 from ofg.testing.findings import CheckFailed, Report, UncheckedWarning, index_text

@@ -7,9 +7,9 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
-from ofg.graphs import dtype_of, is_stock, term_placeholder
-from ofg.reverse import node_pullback
-from ofg.rules import Mode
+from ofg.autodiff.reverse import node_pullback
+from ofg.autodiff.rules import Mode
+from ofg.graph.rebuilding import dtype_of, is_stock, term_placeholder
 from ofg.testing.findings import CheckFailed, Comparison, compare_results, index_text
 from ofg.testing.routes import Derivative, Unavailable
 

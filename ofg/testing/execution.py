@@ -14,7 +14,7 @@ from pytensor.tensor.exceptions import ShapeError
 from pytensor.tensor.shape import shape_tuple
 from pytensor.tensor.type import DenseTensorType
 
-from ofg.graphs import shapes_conflict
+from ofg.graph.rebuilding import shapes_conflict
 from ofg.testing.backends import Program
 from ofg.testing.consistency import require_match
 from ofg.testing.findings import CheckFailed, compare_results, largest_finite

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ofg.links import Table
-from ofg.rules import Mode
+from ofg.autodiff.links import Table
+from ofg.autodiff.rules import Mode
 from ofg.testing.differences import Estimate, slope
 from ofg.testing.findings import CheckFailed, Comparison, index_text
 from ofg.testing.routes import Derivative

@@ -10,7 +10,7 @@ from pytensor.graph.basic import Apply
 from pytensor.link.basic import PerformLinker
 from pytensor.tensor.elemwise import Elemwise
 
-from ofg.graphs import is_stock
+from ofg.graph.rebuilding import is_stock
 
 # Stock applies these in Python, an element at a time. Each takes float64 operands.
 _IN_FLOAT64: dict[type, Any] = {

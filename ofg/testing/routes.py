@@ -15,12 +15,12 @@ from pytensor import gradient
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
-from ofg.forward import propagate
-from ofg.graphs import is_stock, term_placeholder, zero_term
-from ofg.links import disconnected, is_disconnected, is_null, why_null
-from ofg.products import jvp, vjp
-from ofg.reverse import exact_table
-from ofg.rules import Mode
+from ofg.autodiff.api import jvp, vjp
+from ofg.autodiff.forward import propagate
+from ofg.autodiff.links import disconnected, is_disconnected, is_null, why_null
+from ofg.autodiff.reverse import exact_table
+from ofg.autodiff.rules import Mode
+from ofg.graph.rebuilding import is_stock, term_placeholder, zero_term
 from ofg.testing.backends import Program, finite_program
 from ofg.testing.subject import Subject, blaming
 

@@ -12,11 +12,11 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
-from ofg.graphs import dtype_of
-from ofg.python_values import guard
+from ofg.composite.decorator import TracedOp
+from ofg.graph.python_values import guard
+from ofg.graph.rebuilding import dtype_of
 from ofg.testing.backends import Program, finite_program
 from ofg.testing.findings import CheckFailed, largest_finite
-from ofg.tracing import TracedOp
 
 
 @dataclass

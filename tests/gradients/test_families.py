@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import ofg
-from ofg.gradients import families, series, tails
-from ofg.gradients.families import Status
-from ofg.gradients.mixture import log_mixture
+from ofg.gradients.likelihoods import families, series, tails
+from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.mixture import log_mixture
 from ofg.testing import check_op
 from tests.gradients.exact_families import FAMILIES, compiled, worst_error
 from tests.support import PLAIN, evaluate

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.gradient import grad
 
 import ofg
-from ofg.gradients.view_writes import IncViews
+from ofg.gradients.rewriting.inc_views import IncViews
 from tests.ofg.routes import FORWARD, REVERSE
 from tests.support import PLAIN, REWRITTEN, T, X, Y, compile_enabled, compile_graph, evaluate, loops_of, ops_of
 

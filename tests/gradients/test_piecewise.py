@@ -6,7 +6,7 @@ from pytensor.gradient import grad
 
 import ofg
 from tests.ofg.routes import each_route
-from tests.support import PLAIN, REWRITTEN, compile_graph, evaluate, loops_of
+from tests.support import PLAIN, REWRITTEN, compile_graph, evaluate, loops_of, plan_for_host
 
 x, a = pt.dvector("x"), pt.dscalar("a")
 POINT = np.array([-4.0, 0.0, 4.0])
@@ -44,7 +44,9 @@ def test_a_parameter_that_rows_share_gets_only_their_taken_branches(captured, mo
 def test_work_on_a_shared_parameter_stays_out_of_the_loop():
     out = ofg.piecewise(x > 0, lambda v, a: pt.log(a) * pt.exp(v), lambda v, a: v, x, a).sum()
     (loop,) = loops_of(compile_graph([x, a], [out, grad(out, a)], "NUMBA"))
-    looped = [str(getattr(step.action, "op", "")) for sweep in loop.plan.sweeps if sweep.dims for step in sweep.steps]
+    looped = [
+        str(getattr(step.action, "op", "")) for nest in plan_for_host(loop).nests if nest.dims for step in nest.steps
+    ]
     assert "exp" in looped
     assert "log" not in looped
 

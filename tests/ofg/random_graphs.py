@@ -18,7 +18,7 @@ from pytensor.gradient import disconnected_grad, grad, pushforward, undefined_gr
 from pytensor.graph.replace import vectorize_graph
 
 import ofg
-from ofg.links import is_null
+from ofg.autodiff.links import is_null
 from tests.ofg import duals
 from tests.support import PLAIN, REWRITTEN, evaluate
 

@@ -6,7 +6,7 @@ import pytest
 from pytensor import gradient
 
 import ofg
-from ofg.links import disconnected
+from ofg.autodiff.links import disconnected
 
 
 def quietly(function):

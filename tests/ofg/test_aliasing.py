@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ofg
-from ofg.aliasing import Unalias
+from ofg.rewriting.aliasing import Unalias
 from tests.support import PLAIN, REWRITTEN, ops_of
 
 x = pt.dvector("x")

@@ -16,9 +16,9 @@ from pytensor.tensor.blockwise import Blockwise
 
 import ofg
 from ofg import OpFromGraph
-from ofg.batching import _BatchedRule
-from ofg.derivatives import Definition
-from ofg.rules import Mode, Rule
+from ofg.autodiff.derivatives import Definition
+from ofg.autodiff.rules import Mode, Rule
+from ofg.composite.batching import _BatchedRule
 from tests.ofg.routes import each_inline
 from tests.support import PLAIN, REWRITTEN, T, Y, compile_graph, evaluate, ops_of
 

@@ -13,7 +13,7 @@ from pytensor.graph.basic import equal_computations
 
 import ofg
 from ofg import OpFromGraph
-from ofg.inline_policy import MANY_CALLS
+from ofg.rewriting.inline_policy import MANY_CALLS
 from tests.ofg.routes import FORWARD, each_inline
 from tests.support import PLAIN, REWRITTEN, Counted, T, X, Y, compile_graph, evaluate, loops_of, ops_of
 

@@ -26,7 +26,7 @@ from pytensor.typed_list import TypedListType
 
 import ofg
 from ofg import OpFromGraph
-from ofg.links import disconnected, is_disconnected, is_live, is_null, null, why_null
+from ofg.autodiff.links import disconnected, is_disconnected, is_live, is_null, null, why_null
 from tests.ofg import random_graphs
 from tests.ofg.routes import each_inline, each_route
 from tests.support import PLAIN, Opaque, T, X, Y, evaluate

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from pytensor.gradient import disconnected_grad
 
 import ofg
-from ofg.links import is_disconnected
+from ofg.autodiff.links import is_disconnected
 from tests.ofg.routes import FORWARD
 from tests.support import PLAIN, Opaque, T, X, Y, evaluate
 

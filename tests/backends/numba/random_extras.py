@@ -12,7 +12,7 @@ from pytensor.graph import vectorize_graph
 from pytensor.tensor.elemwise import Elemwise
 
 import ofg
-from tests.backends.numba.user_ops import ComparedShift, HalfLog, JittedShift, NotAPower
+from tests.backends.loops.user_ops import ComparedShift, HalfLog, JittedShift, NotAPower
 
 
 @dataclass

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ofg
@@ -133,6 +134,8 @@ def check(seed, extra=None):
                 expected = [*theirs(*copies), state.get_value()]
         except (ValueError, IndexError):  # the last or the largest of nothing
             assert 0 in shape
+            with pytest.raises((ValueError, IndexError)):
+                ours(*arrays)
             continue
         state.set_value(held, borrow=True)
         results = ours(*arrays)

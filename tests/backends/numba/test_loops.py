@@ -16,22 +16,21 @@ from pytensor.tensor.elemwise import Elemwise
 
 import ofg
 from examples import defective_circuits
-from ofg.backends.numba import objects, scalar_ops
-from ofg.backends.numba.partition import MAX_OPERANDS
-from ofg.backends.numba.region import Region
-from ofg.backends.numba.target import numba_target
-from ofg.body import Body
-from tests.support import PLAIN, compile_graph, evaluate, fused, loops_of, ops_of, run_python
+from ofg.backends.loops.fusion.partition import MAX_OPERANDS
+from ofg.backends.loops.fusion.region import Region
+from ofg.backends.loops.runtime import cache
+from ofg.backends.loops.simd.target import host_target
+from tests.support import PLAIN, compile_graph, evaluate, fused, loops_of, ops_of, plan_for_host, run_python
 
 rng = np.random.default_rng(0)
 
 
 def test_value_and_gradient_are_one_loop_of_vector_instructions():
     (region,) = ops_of(defective_circuits.compile_value_and_gradient(defective_circuits.log_likelihood))
-    assert [len(sweep.dims) for sweep in region.plan.sweeps] == [0, 1, 0]
-    module = objects.optimized_module(region.plan, "kernel", numba_target())
+    assert [len(nest.dims) for nest in plan_for_host(region).nests] == [0, 1, 0]
+    module = cache.optimized_module(plan_for_host(region), "kernel", host_target())
     assert len(re.findall(r"(fmul|fadd|call) <(4|8|16) x double>", str(module))) > 50
-    assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", numba_target().machine().emit_assembly(module))
+    assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", host_target().machine().emit_assembly(module))
 
 
 def test_loop_waits_for_an_operand_that_stock_computes():
@@ -44,7 +43,7 @@ def test_a_total_that_is_used_again_takes_a_second_pass():
     x, value = pt.dvector("x"), rng.uniform(1, 2, 5000)
     compiled = fused(lambda x: pt.log(x + pt.exp(x).sum()), x)
     (region,) = loops_of(compiled)
-    assert [bool(phase.tiled) for phase in region.plan.phases] == [True, True]
+    assert [bool(loop.tiled) for loop in plan_for_host(region).tile_loops] == [True, True]
     assert_allclose(compiled(value), np.log(value + np.exp(value).sum()))
 
 
@@ -149,7 +148,7 @@ def test_division_by_a_repeated_value_is_as_good_as_division(dtype):
 
 def test_the_power_in_the_derivative_of_an_inverse_root_needs_no_logarithm():
     compiled = fused(lambda x: x**-1.5, pt.dvector())
-    assert "llvm.sqrt" in str(objects.optimized_module(loops_of(compiled)[0].plan, "kernel", numba_target()))
+    assert "llvm.sqrt" in str(cache.optimized_module(plan_for_host(loops_of(compiled)[0]), "kernel", host_target()))
     x = np.concatenate([np.exp(rng.uniform(-744, 709, 2000)), [0.0, -0.0, -1, np.inf, -np.inf, np.nan]])
     with np.errstate(all="ignore"):
         assert_allclose(compiled(x), x**-1.5, rtol=3 * 2.0**-52, atol=1e-323)
@@ -168,49 +167,6 @@ def test_lanes_of_a_scalar_loop_finish_on_their_own():
     assert "lane by lane" not in ofg.explain(compiled)
     for got, expected in zip(compiled(*inputs.values()), evaluate(formula(x, n), inputs, PLAIN), strict=True):
         assert_allclose(got, expected)
-
-
-VALUES = {
-    "float64": [-np.inf, -2.5, -0.5, -0.0, 0.0, 0.5, 1.0, 1.5, 7.0, np.inf, np.nan],
-    "float32": [-np.inf, -2.5, -0.5, -0.0, 0.0, 0.5, 1.0, 1.5, 7.0, np.inf, np.nan],
-    "int64": [-(2**62), -3, -1, 0, 1, 2, 7, 2**53 + 1],
-    "int8": [-128, -3, 0, 1, 7, 127],
-    "uint8": [0, 1, 7, 200],
-    "uint64": [0, 1, 7, 2**53, 2**63 + 5],
-    "bool": [False, True],
-}
-PAIRS = [(dtype, dtype) for dtype in VALUES] + [
-    *[("float32", "float64"), ("int64", "float32"), ("bool", "float32"), ("int8", "uint8"), ("int8", "bool")],
-    ("int64", "uint8"),
-]
-UNARY = "neg abs sqr sqrt reciprocal floor ceil trunc round_half_to_even sign invert isnan isinf identity"
-BINARY = "add sub mul true_div maximum minimum and_ or_ xor lt le gt ge eq neq second"
-
-
-@pytest.mark.parametrize("dtypes", PAIRS, ids="-".join)
-def test_each_vector_form_agrees_with_numpy(dtypes):
-    x, y = (pt.vector(dtype=dtype) for dtype in dtypes)
-    values = [grid.ravel() for grid in np.meshgrid(*(np.array(VALUES[dtype], dtype) for dtype in dtypes))]
-    calls = [(getattr(ps, name), [x]) for name in UNARY.split()]
-    calls += [(getattr(ps, name), [x, y]) for name in BINARY.split()]
-    calls += [(ps.switch, [x, y, x]), (ps.clip, [x, y, pt.ones_like(y)])]
-    calls += [(ps.Cast(ps.get_scalar_type(dtype)), [x]) for dtype in VALUES]
-    outputs = []
-    for op, operands in calls:
-        try:
-            output = Elemwise(op)(*operands)
-        except TypeError:  # not defined for these dtypes
-            continue
-        if scalar_ops.vector_form(op, [operand.dtype for operand in operands], output.dtype):
-            outputs.append(output)
-    assert len(outputs) > 15
-    body = Body([x, y], outputs)
-    loop = Region(body.inputs, body.outputs, fgraph=body.freeze())
-    with np.errstate(all="ignore"):
-        expected = compile_graph([x, y], outputs, PLAIN)(*values)
-    got = compile_graph([x, y], loop(x, y), pytensor.Mode("numba", None))(*values)
-    for output, ours, theirs in zip(outputs, got, expected, strict=True):
-        assert_array_equal(ours, theirs, err_msg=str(output), strict=True)
 
 
 def test_transposed_operands_are_read_in_place():

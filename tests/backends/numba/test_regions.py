@@ -15,12 +15,14 @@ from pytensor.graph import vectorize_graph
 from pytensor.tensor.elemwise import DimShuffle
 
 import ofg
-from ofg.backends.numba.fusible import is_literal
-from ofg.backends.numba.memory import temporary_slots
-from ofg.backends.numba.plan import Place
+from ofg.backends.loops.codegen.memory import temporary_slots
+from ofg.backends.loops.ir.plan import Storage
+from ofg.backends.loops.lowering.fusible import is_literal
+from ofg.graph.rebuilding import core_op
+from tests.backends.loops.support import OTHER_PROCESSORS, skip_unless_the_host_has
 from tests.backends.numba import random_graphs
 from tests.backends.numba.random_extras import EXTRAS
-from tests.support import PLAIN, compile_enabled, compile_graph, fused, loops_of, ops_of
+from tests.support import PLAIN, compile_enabled, compile_graph, fused, loops_of, ops_of, plan_for_host, run_python
 
 rng = np.random.default_rng(0)
 x, y, M, at = pt.dvector("x"), pt.dvector("y"), pt.dmatrix("M"), pt.lvector("at")
@@ -49,8 +51,10 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
     outputs = [value, *grad(pt.sin(value).sum(), [v for v in inputs if v is not at])]
     ours, theirs = compile_enabled(inputs, outputs, "NUMBA"), compile_graph(inputs, outputs, PLAIN)
     (region,) = (op for op in ops_of(ours) if not isinstance(op, DimShuffle))
-    assert sum(bool(phase.tiled) for phase in region.plan.phases) == 1
-    assert not [buffer for buffer in region.plan.buffers if buffer.place is Place.TEMPORARY and 0 in buffer.dims]
+    assert sum(bool(loop.tiled) for loop in plan_for_host(region).tile_loops) == 1
+    assert not [
+        buffer for buffer in plan_for_host(region).buffers if buffer.storage is Storage.TEMPORARY and 0 in buffer.dims
+    ]
     for rows, columns in [(3, 2), (2500, 3), (70, 131), (3, 2500)]:
         arrays = {M: (rows, columns), x: columns, y: rows}
         arrays = [rng.integers(0, columns, rows) if v is at else rng.normal(size=arrays[v]) for v in inputs]
@@ -64,6 +68,18 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
 @given(st.integers(0, 2**32))
 def test_random_graphs_shapes_and_strides_agree_with_python(extra, seed):
     random_graphs.check(seed, extra)
+
+
+@pytest.mark.parametrize(("cpu", "features"), OTHER_PROCESSORS.items(), ids=OTHER_PROCESSORS)
+def test_a_random_graph_on_other_processors(cpu, features):
+    skip_unless_the_host_has(features)
+    code = """
+        from ofg.backends.loops.simd.target import host_target
+        from tests.backends.numba import random_graphs
+        random_graphs.check(6)
+        print(host_target().cpu)
+    """
+    assert run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).strip() == cpu
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8", "bool"])
@@ -192,7 +208,11 @@ def test_bad_positions_and_sizes_raise():
 
 def test_a_value_that_broadcasts_at_run_time_is_left_to_stock():
     compiled = fused(lambda x, y: pt.zeros_like(x)[1:].inc(pt.exp(y)), x, y)
+    (region,) = loops_of(compiled)
+    assert [core_op(node) for node in region.fgraph.apply_nodes] == [pytensor.scalar.exp]
+    assert any(isinstance(op, pt.subtensor.IncSubtensor) for op in ops_of(compiled))
     assert_array_equal(compiled(np.ones(3), [0.0]), [0, 1, 1])
+    assert_allclose(compiled(np.ones(3), [0.0, 1.0]), [0, 1, np.e])
 
 
 def test_an_array_may_meet_its_own_transpose():
@@ -219,7 +239,7 @@ def test_a_chain_of_passes_reuses_its_temporaries():
         return x
 
     compiled, array = fused(normalized_often, x), rng.normal(size=3000)
-    slots = temporary_slots(loops_of(compiled)[0].plan)
+    slots = temporary_slots(plan_for_host(loops_of(compiled)[0]))
     assert len(set(slots.values())) <= 3 < len(slots)
     assert_allclose(compiled(array), normalized_often(x).eval({x: array}, mode=PLAIN))
 
@@ -240,7 +260,9 @@ def test_a_check_on_every_row_needs_no_second_pass():
     value = pt.switch(pt.all([pt.all(pt.exp(x) < 9), pt.all(y > 0)]), pt.log(y) * x, -np.inf).sum()
     compiled = compile_enabled([x, y], value, "NUMBA")
     (region,) = ops_of(compiled)
-    assert not [buffer for buffer in region.plan.buffers if buffer.place is Place.TEMPORARY and 0 in buffer.dims]
+    assert not [
+        buffer for buffer in plan_for_host(region).buffers if buffer.storage is Storage.TEMPORARY and 0 in buffer.dims
+    ]
     assert [compiled([1, 2], [1, np.e]), compiled([1, 3], [1, 1]), compiled([1, 2], [1, -1])] == [2, -np.inf, -np.inf]
 
 
@@ -262,7 +284,7 @@ def test_a_guarded_sum_of_nothing_is_zero():
 def test_a_constant_of_one_value_is_not_loaded_and_keeps_its_length():
     compiled = compile_enabled([x], pt.exp(x) * np.full(40, 3.0), "NUMBA")
     (region,) = loops_of(compiled)
-    assert region.plan.argument_ranks == (1,)
+    assert plan_for_host(region).arguments == (("float64", 1),)
     assert not is_literal(pt.constant([0.0, -0.0]))
     assert_array_equal(compiled(np.zeros(40)), np.full(40, 3.0))
     with pytest.raises((AssertionError, ValueError), match="length"):

@@ -12,9 +12,10 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.math import Dot
 
 import ofg
-from ofg.backends.numba.region import Region
-from ofg.backends.numba.unrolling import unroll_short_axes
-from tests.support import PLAIN, compile_enabled, compile_graph, loops_of, ops_of
+from ofg.backends.loops.fusion.region import Region
+from ofg.backends.loops.ir.tuning import Tuning
+from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
+from tests.support import PLAIN, compile_enabled, compile_graph, loops_of, ops_of, plan_for_host
 
 rng = np.random.default_rng(0)
 N = 50
@@ -57,7 +58,7 @@ def unrolled(inputs, outputs):
     fgraph = FunctionGraph(inputs, outputs)
     rewrite_graph(fgraph, include=("canonicalize", "specialize"), exclude=("BlasOpt",))
     before = set(fgraph.apply_nodes)
-    unroll_short_axes(fgraph)
+    unroll_short_axes(fgraph, Tuning())
     return fgraph, set(fgraph.apply_nodes) != before
 
 
@@ -87,7 +88,7 @@ def test_random_graphs_keep_their_values_and_gradients(seed):
 
 def is_one_loop(function):
     (region,) = ops_of(function)
-    ranks = [len(sweep.dims) for sweep in region.plan.sweeps if sweep.steps[20:]]
+    ranks = [len(nest.dims) for nest in plan_for_host(region).nests if nest.steps[20:]]
     return isinstance(region, Region) and ranks == [1]
 
 
@@ -131,7 +132,7 @@ def test_a_width_is_not_taken_for_a_height():
 def test_the_logsumexp_of_no_rows_is_minus_infinity():
     x = pt.matrix(shape=(None, 3))
     compiled = compile_enabled([x], pt.logsumexp(x, 0), "NUMBA")
-    assert {len(sweep.dims) for sweep in loops_of(compiled)[0].plan.sweeps} == {0, 1}
+    assert {len(nest.dims) for nest in plan_for_host(loops_of(compiled)[0]).nests} == {0, 1}
     assert_allclose([compiled(np.ones((0, 3))), compiled(np.zeros((2, 3)))], [[-np.inf] * 3, [np.log(2)] * 3])
 
 

@@ -1,8 +1,11 @@
 """Whole gradient graphs, against the Python linker."""
 
 import pytest
+from pytensor.graph.traversal import toposort
 
 from ofg.backends.torch import mode
+from ofg.backends.torch.lowerings import tables
+from ofg.graph.rebuilding import core_op
 from tests.backends.torch.graphs import DATA_DEPENDENT, GRAPHS, STATIC, arrays, build
 from tests.backends.torch.support import Counter, assert_same, assert_unshared, relinked
 from tests.support import PLAIN, compile_graph
@@ -24,8 +27,19 @@ def assert_agree(function, reference, arguments):
     assert_unshared(results, [*arguments, *function(*arguments)])
 
 
-def test_there_are_enough():
-    assert len(STATIC) >= 60
+def classes_in(outputs):
+    for node in toposort(outputs):
+        for op in (node.op, core_op(node)):
+            yield from type(op).__mro__
+            yield from classes_in(op.fgraph.outputs) if hasattr(op, "fgraph") else ()
+
+
+def test_the_graphs_reach_every_lowering_but_these():
+    made_by_rewrites = {"BatchedDot", "DeepCopyOp", "LazyIfElse", "LoweredByOfg", "Shape_i", "SLogDet"}
+    others = {"BlockDiagonal", "CpuContiguous", "Eigvalsh", "Expm", "FillDiagonalOffset"}
+    others |= {"MatrixPinv", "PermuteRowElements", "QR"}
+    reached = {kind for body in GRAPHS.values() for kind in classes_in(build(body)[1])}
+    assert {kind.__name__ for kind in tables.LOWERINGS.keys() - reached} == made_by_rewrites | others
 
 
 @pytest.mark.parametrize("name", STATIC)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from ofg.backends.torch.lowering import lower
+from ofg.backends.torch.lowerings.tables import lower
 from tests.backends.torch.support import EAGER, TRACED, assert_matches_python, unrewritten
 from tests.support import compile_graph
 

@@ -5,7 +5,7 @@ import pytensor.tensor as pt
 import pytest
 import torch
 
-from ofg.backends.torch.lowering import lower
+from ofg.backends.torch.lowerings.tables import lower
 from tests.backends.torch.support import EAGER, TRACED, assert_same, unrewritten
 from tests.support import PLAIN, compile_graph
 

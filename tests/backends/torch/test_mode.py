@@ -19,7 +19,7 @@ from pytensor.scan.utils import until
 
 import ofg
 from ofg.backends.torch import mode, to_torch
-from ofg.backends.torch.lowering import lower
+from ofg.backends.torch.lowerings.tables import lower
 from tests.backends.torch.graphs import GRAPHS, arrays, build, scan
 from tests.backends.torch.support import EAGER, TRACED, Counter, assert_matches_python, assert_same, unrewritten
 from tests.support import PLAIN, Opaque, X, Y, compile_graph, evaluate, run_python

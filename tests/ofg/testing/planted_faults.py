@@ -7,7 +7,7 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 import ofg
-from ofg.links import is_disconnected
+from ofg.autodiff.links import is_disconnected
 
 
 class Wave(Op):

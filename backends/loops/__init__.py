@@ -1,0 +1,1 @@
+"""The loop compiler: turns elementwise work, reductions and indexing into SIMD kernels."""

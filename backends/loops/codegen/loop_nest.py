@@ -1,0 +1,170 @@
+"""Emit a loop nest over a table of operands. Its innermost loop runs in vectors, over one segment of the last axis."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from ofg.backends.loops.codegen.abi import Frame
+from ofg.backends.loops.codegen.arithmetic import Arithmetic
+from ofg.backends.loops.codegen.gather_scatter import GatherScatter, checked_positions
+from ofg.backends.loops.codegen.reductions import COMBINE, identity
+from ofg.backends.loops.codegen.streams import Accumulator, Reader, Segment, Writer, segments_of
+from ofg.backends.loops.codegen.tiling import OperandTable
+from ofg.backends.loops.ir.plan import Load, Lookup, LoopNest, Operand, Plan, Storage, Store
+from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer, dot
+from ofg.backends.loops.simd.target import Target
+from ofg.backends.loops.simd.vectors import Lanes, MutableVector, where
+
+# Values that fit no register spill to the stack. A body whose values would take more than this gets narrower vectors.
+_MAX_LIVE_BYTES = 16 * 1024
+
+
+def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> Lanes:
+    steps = nest.steps if nest else ()
+    floats = [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
+    tuning = target.tuning
+    n_bytes = target.register_bytes * (
+        tuning.short_body_registers if 0 < len(steps) <= tuning.short_body else tuning.registers
+    )
+    width, n_live = n_bytes // max(floats, default=8), nest.most_live if nest else 0
+    while width > 2 and width * CELL * n_live > _MAX_LIVE_BYTES:
+        width //= 2
+    return Lanes(code, width, target)
+
+
+class NestCells:
+    """After the operands, a nest's table has a stride and a length for each lookup, then two cells for each store."""
+
+    def __init__(self, nest: LoopNest) -> None:
+        rank = len(nest.dims)
+        first = rank + len(nest.operands) * (rank + 2)
+        lookups = [(position, lookup) for position, operand in enumerate(nest.operands) for lookup in operand.lookups]
+        self.lookups = {key: first + 2 * position for position, key in enumerate(lookups)}
+        self.states = [first + 2 * (len(lookups) + position) for position in range(len(nest.stores))]
+        self.size = first + 2 * (len(lookups) + len(nest.stores))
+
+
+def emit_scalar_nest(steps: Arithmetic, segments: Sequence[Segment]) -> None:
+    """A nest over no dimension, which is emitted inline."""
+    values = steps.emit(lambda operand: steps.lanes.load(segments[operand].element(0), segments[operand].dtype), 1, {})
+    for store in steps.nest.stores:
+        address, dtype = segments[store.operand].element(0), segments[store.operand].dtype
+        COMBINE[store.combine](steps.lanes.load(address, dtype), values[store.step].astype(dtype)).store(address)
+
+
+class NestEmitter:
+    """The body of a function of a table, the frame and scratch memory, which returns a status."""
+
+    def __init__(self, plan: Plan, nest: LoopNest, frame: Frame, lanes: Lanes, table: Int, frame_address: Int) -> None:
+        self.plan, self.nest, self.lanes, self.code, self.cells = plan, nest, lanes, lanes.code, NestCells(nest)
+        self.table = OperandTable(self.code, table, len(nest.dims))
+        self.steps = Arithmetic(nest, self.lanes, frame, frame_address, self._stop_unless_zero)
+        self.dtypes = [np.dtype(plan.buffers[operand.buffer].dtype) for operand in nest.operands]
+        self.loaded = [step.action.operand for step in nest.steps if isinstance(step.action, Load)]
+        n_buffers = sum(not operand.is_uniform for operand in nest.operands)
+        self.tuning = lanes.target.tuning
+        self.segment_length = min(max(self.tuning.buffered // max(n_buffers, 1) & -64, 64), self.tuning.max_segment)
+
+    def _stop_unless_zero(self, status: Integer) -> None:
+        with self.code.when(status != 0, likely=False):
+            self.code.ret(status)
+
+    def emit(self) -> None:
+        code, table, operands, width = self.code, self.table, self.nest.operands, self.lanes.width
+        if table.rank > 1:
+            table.arrange(len(operands), self.tuning)
+        *outer, length = table.extents()
+        addresses = [code.read(table.row(position)) for position in range(len(operands))]
+        strides: list[Sequence[Integer]] = [
+            table.strides(position) if any(operand.along) else [0] * table.rank
+            for position, operand in enumerate(operands)
+        ]
+        axes = {
+            (operands[position].buffer, lookup): self._looked_up_axis(operands[position], lookup, cell)
+            for (position, lookup), cell in self.cells.lookups.items()
+        }
+        with code.when(length == 0, likely=False):
+            code.ret(0)
+
+        # The loop over segments is outermost, so that strided rows reuse their cache lines. A remainder that is
+        # shorter than a vector joins the last segment.
+        with ExitStack() as loops:
+            start = loops.enter_context(code.loop(code.max(length - (width - 1), 1), self.segment_length))
+            n = code.select(length - start < self.segment_length + width, length - start, self.segment_length)
+            indices = [*(loops.enter_context(code.loop(extent)) for extent in outer), start]
+            places = [
+                (dtype, address + dot(indices, own), own[-1])
+                for dtype, address, own in zip(self.dtypes, addresses, strides, strict=True)
+            ]
+            segments = segments_of(
+                operands, self.lanes, places, lambda o, lookup: axes[o.buffer, lookup], self._stop_unless_zero
+            )
+            self._emit_segments(segments, n)
+
+    def _looked_up_axis(self, operand: Operand, lookup: Lookup, cell: int) -> tuple[Integer, Integer]:
+        """Its stride and length. A constant stride is folded into the address, where any other is a multiplication."""
+        buffer, length = self.plan.buffers[operand.buffer], self.code.read(self.table.address, cell + 1)
+        if buffer.storage in (Storage.RESULT, Storage.TEMPORARY) and lookup.axis == len(buffer.shape) - 1:
+            return np.dtype(buffer.dtype).itemsize * lookup.step, length
+        return self.code.read(self.table.address, cell), length
+
+    def _gathers_and_scatters(self, segments: Sequence[Segment], n: Integer, capacity: int) -> dict[int, GatherScatter]:
+        """The operands that move only by their indices, in a nest where those change with every element."""
+        positions, indexed = dict[tuple[int, int], Int](), {}
+        for i, operand in enumerate(self.nest.operands):
+            if operand.lookups and operand.along == (None,):
+                keys = [(lookup.index, lookup.length) for lookup in operand.lookups]
+                for key, indexing in zip(keys, segments[i].lookups, strict=True):
+                    if key not in positions:
+                        positions[key] = checked_positions(indexing, n, capacity)
+                indexed[i] = GatherScatter(segments[i], [positions[key] for key in keys])
+        return indexed
+
+    def _emit_segments(self, segments: Sequence[Segment], n: Integer) -> None:
+        code, lanes, operands, width = self.code, self.lanes, self.nest.operands, self.lanes.width
+        capacity, loads = self.segment_length + width, dict[int, Callable]()
+        indexed = self._gathers_and_scatters(segments, n, capacity)
+        for i in self.loaded:
+            if operands[i].is_uniform:
+                value = lanes.splat(lanes.on(code, 1).load(segments[i].address, segments[i].dtype))
+                loads[i] = lambda _, value=value: value
+            else:
+                loads[i] = (indexed.get(i) or Reader(segments[i], n, capacity, operands[i].may_repeat)).load
+
+        # Stores may overlap, as a stencil's do. Scatters land at once, or else the first store does, and the
+        # others are combined in when the segment is over.
+        written = {operands[store.operand].buffer for store in self.nest.stores if store.operand in indexed}
+        writers, sinks = [], list[tuple[Store, GatherScatter | Accumulator]]()
+        for store, state in zip(self.nest.stores, self.cells.states, strict=True):
+            operand, segment = operands[store.operand], segments[store.operand]
+            if store.operand in indexed:
+                sinks.append((store, indexed[store.operand]))
+            elif store.combine == "set" or operand.lookups or (operand.buffer in written and not operand.is_uniform):
+                writers.append((store.step, Writer(segment, n, capacity, store.combine)))
+            else:
+                sinks.append(
+                    (store, Accumulator(segment, n, capacity, store.combine, self.table.address + state * CELL))
+                )
+            written.add(operand.buffer)
+
+        # The last vector moves back to end with the segment. Its overlap is stored twice, but reduced once.
+        last, dividers = code.max(n - width, 0), self.steps.dividers(segments)
+        with code.loop(n, width) as due:
+            position = code.min(due, last)
+            values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width), dividers)
+            for step, writer in writers:
+                writer.store(position, values[step])
+            terms = [MutableVector(values[store.step].astype(segments[store.operand].dtype)) for store, _ in sinks]
+            with code.when(due + width > n, likely=False):
+                lane = lanes.constant(range(width), "int32")
+                valid = (lane >= lanes.of_int(due - position, "int32")) & (lane < lanes.of_int(n, "int32"))
+                for (store, _), term in zip(sinks, terms, strict=True):
+                    term.set(where(valid, term.get(), identity(store.combine, segments[store.operand].dtype)))
+            for (_, sink), term in zip(sinks, terms, strict=True):
+                sink.add(position, term.get())
+        accumulators = [sink for _, sink in sinks if isinstance(sink, Accumulator)]
+        for accumulator in accumulators:
+            accumulator.collapse()
+        for finish in [*(output.finish for output in accumulators), *(output.finish for _, output in writers)]:
+            finish()

@@ -1,0 +1,1 @@
+"""Which nodes become a region."""

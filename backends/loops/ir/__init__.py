@@ -1,0 +1,1 @@
+"""Plain data: a region's dataflow and its plan."""

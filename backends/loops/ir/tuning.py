@@ -1,0 +1,51 @@
+"""The thresholds and sizes that decide only speed, for each kind of target. `benchmarks/tuning.py` refits them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults are where timings crossed on a Zen 1 processor, with AVX2."""
+
+    # Choosing regions
+    long_array: int = 256  # elements. Below this a call hides a loop's speed, and a region compiles quicker than stock.
+    negligible_ratio: int = 16  # a node this many times smaller than the largest has no say
+    max_flattened: int = 1024  # elements that a region may copy to flatten an array, which outside is mostly free
+
+    # Unrolling tall matrices
+    max_columns: int = 16
+    min_rows: int = 33
+    wide_columns: int = 7  # from here, a two-dimensional loop reduces as fast
+    max_unrolled_ops: int = 700
+    function_ops: int = 8  # what an elementary function counts for
+    # Multiplications in one row of a float64 product, up to which it beats BLAS. Only a constant needs no packing.
+    vector_products: int = 0
+    matrix_products: int = 24
+    constant_vector_products: int = 8
+    constant_matrix_products: int = 40
+
+    # A later loop nest computes a value again, instead of loading it, if that takes so few cheap ops and loads.
+    max_recomputed_ops: int = 3
+    max_recomputed_loads: int = 2
+
+    # Tiles
+    tile_size: int = 2048  # elements. A few such arrays should fit the first or second cache.
+    long_axis: int = 32  # a power of two. From here, starting a segment costs less than copying strided operands.
+    min_block: int = 64  # a tile's least length along the lanes
+    tall_tile: int = 128  # with more elements than this across the lanes, a tile outgrows the cache anyway,
+    min_tall_block: int = 512  # and so is made long enough for memory to stream
+
+    # A vector is several registers, since polynomials are chains of dependent operations and the processor needs
+    # independent ones to stay busy. The counts are powers of two, and a vector is at most 256 bytes.
+    registers: int = 2
+    short_body: int = 16  # steps, up to which a body has registers to spare
+    short_body_registers: int = 4
+
+    # Segments
+    buffered: int = 16_384  # elements in all of a nest's scratch buffers, which each hold one segment
+    max_segment: int = 512  # elements, a multiple of 64
+    pack_unroll: int = 4  # a power of two
+
+
+# By the bytes in a vector register. SSE and NEON have had no fit of their own.
+TUNINGS = {16: Tuning(), 32: Tuning(), 64: Tuning(short_body_registers=2)}

@@ -1,0 +1,1 @@
+"""Graph rewrites that prepare for regions."""

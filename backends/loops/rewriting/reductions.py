@@ -1,0 +1,96 @@
+"""Rewrites that spare a region an intermediate array, and the second pass that it would take.
+
+PyMC guards each density with `switch(all(MakeVector(checks)), logp, -inf).sum()`, where a check may look at every row.
+"""
+
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import node_rewriter, out2in
+from pytensor.graph.traversal import walk
+from pytensor.tensor.basic import Join, MakeVector, Split
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All, Sum
+from pytensor.tensor.shape import Shape_i
+
+from ofg.backends.loops.lowering.fusible import REDUCTIONS, is_uniform
+from ofg.graph.rebuilding import core_op
+
+
+@node_rewriter([All])
+def _all_of_scalars(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    source = node.inputs[0].owner
+    if source is None or not isinstance(source.op, MakeVector) or node.outputs[0].type.ndim:
+        return None
+    result = pt.constant(True)
+    for flag in source.inputs:
+        result &= flag.astype("bool")
+    return [result]
+
+
+def _total_source(fgraph: FunctionGraph, node: Apply) -> Apply | None:
+    """The node whose output is only ever summed whole, by this one."""
+    (terms,) = node.inputs
+    is_total = not node.outputs[0].type.ndim and not is_uniform(terms)
+    return terms.owner if is_total and len(fgraph.clients[terms]) == 1 else None
+
+
+def _total(node: Apply, terms: Variable, dtype: str) -> Any:
+    return Sum(None, dtype, node.op.acc_dtype)(terms)
+
+
+def _waits_for_a_reduction(flag: Variable) -> bool:
+    def operands(variable: Variable) -> list[Variable]:
+        return variable.owner.inputs if isinstance(variable.owner_op, Elemwise | DimShuffle | MakeVector) else []
+
+    return any(type(variable.owner_op) in REDUCTIONS for variable in walk([flag], operands))
+
+
+@node_rewriter([Sum])
+def _total_of_guarded(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    source = _total_source(fgraph, node)
+    if source is None or not isinstance(core_op(source), ps.Switch):
+        return None
+    condition, terms, otherwise = map(pt.as_tensor_variable, source.inputs)
+    if not (is_uniform(condition) and is_uniform(otherwise) and isinstance(otherwise, Constant)):
+        return None
+    if not _waits_for_a_reduction(condition):
+        return None
+    # A sum of any number of zeros, infinities or NaNs is that same value.
+    dtype, value = node.outputs[0].type.dtype, otherwise.data.item()
+    if (np.isfinite(value) and value != 0) or not dtype == terms.dtype == source.outputs[0].type.dtype:
+        return None
+    is_kept = condition.dimshuffle([]).astype("bool")
+    for axis, length in enumerate(terms.type.shape):
+        if not length:
+            is_kept |= pt.eq(Shape_i(axis)(terms), 0)
+    return [pt.switch(is_kept, _total(node, terms, dtype), np.array(value, dtype))]
+
+
+@node_rewriter([Sum])
+def _total_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    source = _total_source(fgraph, node)
+    if source is None or not isinstance(source.op, Join) or source.outputs[0].type.ndim != 1:
+        return None
+    if any(piece.type.dtype != source.outputs[0].type.dtype for piece in source.inputs):
+        return None
+    totals = [_total(node, piece, node.op.acc_dtype) for piece in source.inputs]
+    return [pt.add(*totals).astype(node.outputs[0].type.dtype)]
+
+
+@node_rewriter([Split])
+def _split_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    source, sizes, axis = node.inputs[0].owner, node.inputs[1], node.op.axis
+    if source is None or not isinstance(source.op, Join) or not isinstance(sizes, Constant):
+        return None
+    are_the_pieces = [piece.type for piece in source.inputs] == [piece.type for piece in node.outputs]
+    is_static = [piece.type.shape[axis] for piece in source.inputs] == sizes.data.tolist()
+    return list(source.inputs) if source.op.axis == axis and are_the_pieces and is_static else None
+
+
+def remove_intermediates(fgraph: FunctionGraph) -> None:
+    out2in(_all_of_scalars, _total_of_guarded, _total_of_joined, _split_of_joined).rewrite(fgraph)

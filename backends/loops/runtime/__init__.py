@@ -1,0 +1,1 @@
+"""From LLVM to a function that can be called."""

@@ -1,0 +1,105 @@
+"""Compile a plan's kernel to machine code once, keep that on disk, and load it.
+
+Numba would optimize and compile the kernel again for each function that it is linked into, and again for
+each layout of the arguments. As an object file it is compiled once, at a low level of optimization.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+from numba.core.compiler_lock import global_compiler_lock
+from pytensor import config
+from pytensor.link.numba.cache import NUMBA_CACHE_PATH
+
+from ofg.backends.loops.codegen.abi import Frame
+from ofg.backends.loops.codegen.kernel import emit_kernel
+from ofg.backends.loops.ir.op_traits import structure_of
+from ofg.backends.loops.ir.plan import Compute, LoopNest, Plan, Step
+from ofg.backends.loops.simd.target import Target
+
+
+class Kernel(NamedTuple):
+    name: str  # by which code that LLVM compiles later can call it
+    address: int
+
+
+_loaded: dict[str, Kernel] = {}
+_SOURCES = Path(__file__).parents[2]
+
+
+@cache
+def _version(sources: Path) -> str:
+    """Changes whenever the code that generates or calls kernels does, so that no stale machine code is loaded."""
+    paths = sorted(path for folder in ("loops", "numba") for path in (sources / folder).rglob("*.py"))
+    contents = [(path.relative_to(sources).as_posix(), path.read_bytes()) for path in paths]
+    return sha256(repr((contents, llvm.llvm_version_info)).encode()).hexdigest()
+
+
+def kernel_name(plan: Plan, target: Target) -> str:
+    """A hash of all that the emitter reads."""
+    cells = Frame(plan).lane_functions
+
+    def described(nest: LoopNest, step: Step) -> Any:
+        if not isinstance(step.action, Compute):
+            return step
+        # Of an op without a vector form, a kernel knows only which of the frame's functions to call.
+        op = cells.get(nest.signature(step)) or structure_of(step.action.op)
+        return op, step.action.steps, step.dtype
+
+    nests = [(replace(nest, steps=()), [described(nest, step) for step in nest.steps]) for nest in plan.nests]
+    tile_loops = [(tile_loop.tiled, len(tile_loop.nests)) for tile_loop in plan.tile_loops]
+    key = _version(_SOURCES), target, target.tuning, replace(plan, tile_loops=()), tile_loops, nests
+    return "ofg_" + sha256(repr(key).encode()).hexdigest()
+
+
+@cache
+def _engine(target: Target) -> Any:
+    """MCJIT, which Numba uses too. llvmlite's newer linker is missing on Windows."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+
+
+def optimized_module(plan: Plan, name: str, target: Target) -> Any:
+    module, machine = llvm.parse_assembly(str(emit_kernel(plan, name, target))), target.machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The vectors are explicit already. What is needed is to merge the work that two functions share.
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _object_code(plan: Plan, name: str, target: Target) -> bytes:
+    path = NUMBA_CACHE_PATH / f"{name}.o"
+    if config.numba__cache and path.exists():
+        # A file that was cut short, as by a full disk or a power failure, is made again.
+        stored = path.read_bytes()
+        if stored[:32] == sha256(stored[32:]).digest():
+            return stored[32:]
+    code = target.machine().emit_object(optimized_module(plan, name, target))
+    if config.numba__cache:
+        # Not a temporary file, which only its owner could read.
+        with TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(sha256(code).digest() + code)
+            # Atomic, so that other processes see all of it or none. Windows refuses while one reads its own copy.
+            with suppress(PermissionError):
+                draft.replace(path)
+    return code
+
+
+@global_compiler_lock
+def load_kernel(plan: Plan, target: Target) -> Kernel:
+    """The target must be one that this machine can run."""
+    if (name := kernel_name(plan, target)) not in _loaded:
+        engine = _engine(target)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(plan, name, target)))
+        engine.finalize_object()
+        _loaded[name] = Kernel(name, engine.get_function_address(name))
+        llvm.add_symbol(*_loaded[name])
+    return _loaded[name]

@@ -1,0 +1,1 @@
+"""Vector values, and mathematical functions of them, in LLVM."""

@@ -1,0 +1,1 @@
+"""`to_torch`: PyTensor graphs as nodes of Torch's autograd."""

@@ -1,0 +1,1 @@
+"""The linker behind the `OFG_TORCH` mode."""

@@ -1,0 +1,1 @@
+"""The lowering of each op, in a table for each family of ops."""

@@ -1,0 +1,1 @@
+"""Functions that a lowered graph calls on tensors."""

@@ -1,0 +1,1 @@
+"""Log densities and tails of families, in log space."""

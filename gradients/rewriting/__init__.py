@@ -1,0 +1,1 @@
+"""Compiler passes on the writes that gradients make. None states a derivative."""

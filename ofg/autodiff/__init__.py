@@ -1,0 +1,1 @@
+"""Reverse and forward mode, users' rules, and the table of links that drives both modes."""

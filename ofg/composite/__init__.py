@@ -1,0 +1,1 @@
+"""The op: its calls, its derivative ops, its batches and its decorator."""

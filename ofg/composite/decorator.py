@@ -1,0 +1,218 @@
+"""The `@op` decorator: trace a Python function into an op, once for each signature of its inputs."""
+
+import inspect
+import reprlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any, overload
+from uuid import uuid4
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import float_dtypes
+
+from ofg.autodiff import revisions
+from ofg.autodiff.derivatives import Definition
+from ofg.autodiff.rules import Mode, Rule
+from ofg.composite.op_from_graph import OpFromGraph
+from ofg.composite.trace_cache import Pack, Traces, unpack_result
+from ofg.graph.python_values import Watch, has_python_value, stand_in, value_key
+from ofg.graph.rebuilding import captured_variables, dtype_of, placeholder
+from ofg.pickling import HoldsFunctions
+
+
+@dataclass(frozen=True)
+class _Trace:
+    op: OpFromGraph
+    captured: list[Variable]
+    pack: Pack
+    is_general: bool  # whether it holds for any values of the arguments
+
+
+@dataclass(frozen=True)
+class _Tracer:
+    """A function, with what one of its traces tells its rules."""
+
+    function: "TracedOp"
+    static: Mapping[str, Any]
+    from_python: Sequence[int]
+
+    def rules(self) -> dict[Mode, Rule]:
+        return {mode: Rule(mode, rule, self.static, self.from_python) for mode, rule in self.function._rules.items()}
+
+
+class TracedOp(HoldsFunctions):
+    """A function of PyTensor variables, each call of which becomes one `OpFromGraph` node."""
+
+    revision = 0  # at which its rules last changed
+    _is_in_use = False
+
+    def __init__(self, function: Callable[..., Any], inline: bool | None = None) -> None:
+        if not callable(function):
+            raise TypeError(f"@ofg.op decorates a function, not {type(function).__name__}.")
+        update_wrapper(self, function, updated=())
+        self._function, self._inline = function, inline
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._signature = inspect.signature(function)
+        if next(iter(self._signature.parameters), None) == "self":
+            raise TypeError(
+                f"@ofg.op cannot decorate the method {self._name}, as `self` is not a tensor. "
+                f"Wrap the bound method instead, as in ofg.op(self.{self._name})."
+            )
+        self._token = uuid4()
+        self._rules: dict[Mode, Callable[..., Any]] = {}
+        self._traces = Traces[_Trace]()
+
+    def pullback[F: Callable[..., Any]](self, rule: F) -> F:
+        """Set the reverse rule, `rule(inputs, outputs, cotangents)`, which returns a term per input."""
+        return self._set_rule(Mode.REVERSE, rule)
+
+    def pushforward[F: Callable[..., Any]](self, rule: F) -> F:
+        """Set the forward rule, `rule(inputs, tangents)`, which returns a term per output."""
+        return self._set_rule(Mode.FORWARD, rule)
+
+    def made(self, op: Op) -> bool:
+        """Whether `op` came from calling this function."""
+        return getattr(op, "traced_from", None) == self._token
+
+    def _set_rule[F: Callable[..., Any]](self, mode: Mode, rule: F) -> F:
+        if not callable(rule):
+            raise TypeError(f"The {mode} of {self._name} must be callable, not {type(rule).__name__}.")
+        is_new, self._rules[mode] = self._rules.get(mode) is not rule, rule
+        if is_new and self._is_in_use:
+            self.revision = revisions.advance()
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._name}(): {error}") from None
+        bound.apply_defaults()
+        static = bound.kwargs
+        arguments, literals = self._as_variables(bound.args)
+        from_python = {i: arg for i, arg in enumerate(bound.args) if has_python_value(arg, arguments[i])}
+        key: Any = (
+            tuple(argument.type for argument in arguments),
+            tuple((position, type(value), value) for position, value in literals.items()),
+            tuple((name, self._static_key(name, value)) for name, value in static.items()),
+            tuple(from_python),
+            pytensor.config.floatX,
+        )
+        trace = self._traces.get(key)
+        if trace is not None and not trace.is_general:
+            trace = self._traces.get((key, *map(value_key, from_python.values())))
+        if trace is None:
+            trace = self._trace(arguments, from_python, literals, static)
+            # A function that makes its own generator must draw anew in each call, as it would inline.
+            draws = any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured))
+            if not draws and not self._traces.add(key, trace).is_general:
+                self._traces.add((key, *map(value_key, from_python.values())), trace)
+        return trace.pack(trace.op.make_node(*arguments, *trace.captured).outputs)
+
+    def _as_variables(self, args: Sequence[Any]) -> tuple[list[Variable], dict[int, Any]]:
+        """The arguments as variables, and those that the function is given as they are.
+
+        A Python number must not widen float32 arithmetic. A float just takes the others' dtype. An
+        int may be an index or a size, so it stays an int: a literal one wherever int64 would widen, and
+        where the parameter's default shows it to be a setting, as in `axis=0`.
+        """
+        variables = {i: self._as_variable(i, arg) for i, arg in enumerate(args) if type(arg) is not float}
+        floats = [dtype for dtype in map(dtype_of, variables.values()) if dtype in float_dtypes]
+        dtype = np.result_type(*floats).name if floats else pytensor.config.floatX
+        literals = {
+            i: arg
+            for i, arg in enumerate(args)
+            if isinstance(arg, bool | str | None) or (type(arg) is int and (dtype != "float64" or self._is_setting(i)))
+        }
+        variables |= {i: pt.constant(arg, dtype=dtype) for i, arg in enumerate(args) if type(arg) is float}
+        return [variables[i] for i in range(len(args))], literals
+
+    def _is_setting(self, position: int) -> bool:
+        positional = [p for p in self._signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        return position < len(positional) and isinstance(positional[position].default, int | None)
+
+    def _as_variable(self, position: int, argument: Any) -> Variable:
+        if isinstance(argument, Variable):
+            return argument
+        if isinstance(argument, str | None):
+            return pt.NoneConst
+        if hasattr(argument, "requires_grad"):
+            raise TypeError(
+                f"Argument {position} of {self._name}() is a Torch tensor, and an op takes PyTensor variables. "
+                f"Convert the op first, with ofg.backends.torch.to_torch({self._name})."
+            )
+        try:
+            return pt.as_tensor_variable(np.bool_(argument) if isinstance(argument, bool) else argument)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise TypeError(
+                f"Argument {position} of {self._name}() cannot be made a tensor: {reprlib.repr(argument)}. "
+                "If it is a setting, make it keyword-only."
+            ) from error
+
+    def _static_key(self, name: str, value: Any) -> Hashable:
+        if isinstance(value, list | tuple):
+            return type(value), *(self._static_key(name, item) for item in value)
+        if isinstance(value, Variable) or not isinstance(value, Hashable):
+            raise TypeError(
+                f"The keyword-only argument {name!r} of {self._name}() is static, so it must be a hashable "
+                f"Python value, not {type(value).__name__}. Make it positional to pass a tensor."
+            )
+        # 1, 1.0 and True compare equal, as do 0.0 and -0.0, yet each may trace differently.
+        return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+    def _trace(
+        self,
+        arguments: list[Variable],
+        from_python: dict[int, Any],
+        literals: dict[int, Any],
+        static: Mapping[str, Any],
+    ) -> _Trace:
+        self._is_in_use, watch = True, Watch()
+        inputs = [
+            stand_in(x, from_python[i], watch) if i in from_python and i not in literals else placeholder(x)
+            for i, x in enumerate(arguments)
+        ]
+        for variable, parameter in zip(inputs, self._signature.parameters.values(), strict=False):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                break
+            variable.name = parameter.name
+        try:
+            result = self._function(*(literals.get(i, variable) for i, variable in enumerate(inputs)), **static)
+        except TypeError as error:
+            error.add_note(
+                f"@ofg.op called {self._name}() with symbolic variables for its positional arguments. Make a "
+                "setting, such as an axis or a count, keyword-only, and choose by value with ofg.piecewise."
+            )
+            raise
+        outputs, pack = unpack_result(result)
+        if not outputs or not all(isinstance(output, Variable) for output in outputs):
+            raise TypeError(f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}.")
+        captured = captured_variables(inputs, outputs)
+        op = OpFromGraph([*inputs, *captured], outputs, inline=self._inline, name=self._name)
+        tracer = _Tracer(self, static, tuple(from_python))
+        op = op.redefined(Definition(op.body, tracer.rules(), n_captured=len(captured)))
+        op.traced_from, op.tracer = self._token, tracer
+        return _Trace(op, captured, pack, is_general=not watch.has_looked)
+
+    def __repr__(self) -> str:
+        return f"<ofg.op {self._name}{self._signature}>"
+
+
+@overload
+def op(function: Callable[..., Any], /, *, inline: bool | None = None) -> TracedOp: ...
+@overload
+def op(*, inline: bool | None = None) -> Callable[[Callable[..., Any]], TracedOp]: ...
+def op(function: Any = None, /, *, inline: bool | None = None) -> Any:
+    """Turn a function of PyTensor variables into an op that takes any dtype, rank and static shape.
+
+    Positional arguments are the op's inputs, and keyword-only arguments are static. The function returns
+    a variable or a tuple of them. `inline` is as for `OpFromGraph`.
+    """
+    return partial(TracedOp, inline=inline) if function is None else TracedOp(function, inline)

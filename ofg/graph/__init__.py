@@ -1,0 +1,1 @@
+"""Copying, rebuilding and comparing PyTensor graphs."""

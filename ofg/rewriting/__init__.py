@@ -1,0 +1,1 @@
+"""The compiler passes that every backend gets, and the order of all passes."""

@@ -1,0 +1,34 @@
+"""The order of ofg's compiler passes among PyTensor's, and the reason for each place.
+
+Two passes have no position, as they take turns with stock's rewrites: `call_masks` is part of canonicalize, and
+`scattered_sums` of specialize, which PyMC runs only after it has taken its gradient.
+"""
+
+from typing import Any
+
+from pytensor.compile.mode import optdb
+
+POSITIONS = {
+    "ofg_observed_data": -0.03,  # before PyMC inlines its random variables
+    "ofg_inline": -0.02,  # before any stabilizing rewrite; it marks the function for the passes that follow
+    "ofg_choose_rows": -0.015,  # once the linker is known, and before stock's inlining
+    "ofg_track_lengths": 0.01,  # after the first merge, and before shapes become arithmetic
+    "ofg_seal_writes": 0.02,  # before the rewrites that assume that no index repeats
+    "ofg_cap_result_rows": 1.613,  # straight after stock shortens a scan's buffer
+    "ofg_unseal_writes": 3.4,  # after the rewrites that assume that no index repeats
+    "ofg_one_buffer": 3.5,  # after stock has merged what writes it can
+    "ofg_outline": 11,  # once no output is in use only for its shape
+    "ofg_torch_sharing": 48,  # before the next merge
+    "ofg_loops": 48.95,  # after the branches of a lazy `ifelse` are set apart, and before stock's fusion
+    "ofg_bounds": 48.96,  # before stock fuses lookups into its loops
+    "ofg_forget_lengths": 48.97,  # once regions are chosen
+    "ofg_write_in_place": 50.1,  # with stock's in-place rewrites
+    "ofg_computed_writes": 99,  # once it is settled which writes are in place
+    "ofg_torch": 99,  # so late that nothing removes its mark
+    "ofg_substitutes": 100.5,  # once stock has finished each scan's step, and has no more use for its own classes
+    "ofg_unalias": 100.6,  # once all in-place work is settled
+}
+
+
+def register_pass(name: str, rewriter: Any, *tags: str) -> None:
+    optdb.register(name, rewriter, *tags, position=POSITIONS[name])
