@@ -10,13 +10,16 @@ ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))' 2>/
 $(error ofg needs Python 3.12 or later, and `$(PYTHON)` is not that. Name one, as in `make demo PYTHON=python3.12`)
 endif
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/has-ofg
 	@$(BIN)/python examples/defective_circuits.py
 
 test: $(VENV)/has-dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses logical --dist worksteal -m 'not slow'
+
+test-all: test
+	$(BIN)/python -m pytest --numprocesses logical --dist worksteal -m slow
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

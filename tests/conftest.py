@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,33 @@ atexit.register(shutil.rmtree, _cache, ignore_errors=True)
 os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache.as_posix()},on_opt_error=raise,on_shape_error=raise"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
+ON_C = {"c", "cvm", "debugmode"}
+
 pytest_plugins = ["ofg.testing.fixtures"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def backends_of(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {value.lower() for value in parameters if isinstance(value, str)}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Also slow: what needs the C compiler, the Numba case of a test for each backend, and what a sample leaves out."""
+    counts = Counter()
+    for item in items:
+        compiled = ON_C if "backends" in item.path.relative_to(item.config.rootpath).parts else ON_C | {"numba"}
+        is_slow = bool(backends_of(item) & compiled)
+        if not is_slow and (sampled := item.get_closest_marker("sampled")):
+            is_slow = counts[item.function] % sampled.args[0] > 0
+            counts[item.function] += 1
+        if is_slow:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
@@ -46,7 +68,5 @@ def c_only_where_it_is_tested(request):
     """Even the Python linker compiles C for inner graphs if it may, which takes most of a test's time."""
     import pytensor
 
-    parameters = request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
-    wanted = any(isinstance(value, str) and value in ("c", "CVM", "DebugMode") for value in parameters)
-    with pytensor.config.change_flags(cxx=pytensor.config.cxx if wanted else ""):
+    with pytensor.config.change_flags(cxx=pytensor.config.cxx if backends_of(request.node) & ON_C else ""):
         yield

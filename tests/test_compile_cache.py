@@ -7,9 +7,12 @@ import sys
 
 import numpy as np
 import pytensor.tensor as pt
+import pytest
 from numpy.testing import assert_allclose
 
 from tests.support import fused, run_python
+
+pytestmark = pytest.mark.slow
 
 CALL = """
 import pickle, numpy

@@ -117,6 +117,7 @@ def test_a_library_that_was_found_just_before_the_hook_was_set_gets_its_plugin(s
     while_the_library_is_half_imported(signals, lambda: import_after("library", "plugin"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("ofg.distributions", "pymc"), ("pymc", "ofg")], ids="-".join)
 def test_two_threads_import_ofg_and_pymc(order):
     """The second starts when the first is in the middle of PyTensor, which both need."""
@@ -134,6 +135,7 @@ def test_two_threads_import_ofg_and_pymc(order):
     assert run_python(code).strip() == "True"
 
 
+@pytest.mark.slow
 def test_without_their_plugins_pymc_and_torch_import_and_then_raise_on_an_op():
     code = """
         import sys, pytest, ofg

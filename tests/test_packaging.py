@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ["ofg", "gradients", "backends", "distributions"]
 
 

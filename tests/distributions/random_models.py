@@ -369,7 +369,7 @@ def results(law, point, observed, use, mode):
     with pm.Model() as model:
         dist = law.build(t := pm.Flat("t", shape=N_PARAMETERS))
         # Without a size, PyMC takes minutes over a deep nest.
-        if use == "observed" or law.text.count("(") > 3:
+        if use == "observed" or law.text.count("(") > 2 or "symbolic" in law.text:
             dist = sized(dist, observed().shape)
         if use == "observed":
             term = model.register_rv(dist, "y", observed=observed())

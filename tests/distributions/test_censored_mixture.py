@@ -75,22 +75,26 @@ def check(case, spelling=ours, mode=REWRITTEN, data=np.array):
     assert_allclose(logp_and_gradient(add_likelihood, point, mode), wanted, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("case", HARD)
 def test_value_and_gradient_in_the_far_tails(case):
     check(case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NUMBA", "JAX", "OFG_TORCH"])
 def test_each_backend_with_data_that_can_change(mode):
     check("both tails underflow", mode=mode, data=lambda values: pm.Data("rows", np.array(values, float)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["CVM"])
 def test_the_c_backend(mode):
     value = logp_and_gradient(lambda t: ours([1.0], pm.Gamma.dist(t, 1), upper=900, observed=[900]), [1.0], mode)
     assert_allclose(value, [-900, float(mp.diff(lambda a: mp.log(mp.gammainc(a, 900, regularized=True)), 1))])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("spelling", [mixture_of_censored, censored_of_mixture])
 @pytest.mark.parametrize("case", ["past wear-out", "top-coded counts"])
 def test_enable_repairs_an_unchanged_model(case, spelling):
@@ -136,6 +140,7 @@ def test_a_component_that_cannot_explain_a_row_adds_exactly_zero(impossible):
     assert slope == 0
 
 
+@pytest.mark.slow
 def test_an_interval_that_reaches_an_end_of_the_support_is_a_tail():
     def add(t, **data):
         ours([0.4, 0.6], [pm.Weibull.dist(t[0], t[1]), pm.LogNormal.dist(t[2])], **data)
@@ -145,6 +150,7 @@ def test_an_interval_that_reaches_an_end_of_the_support_is_a_tail():
     assert_allclose(logp_and_gradient(intervals, [1.3, 2, 0.1]), logp_and_gradient(tails, [1.3, 2, 0.1]))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "nested",
     [
@@ -179,6 +185,7 @@ def test_masking_another_family_leaves_its_slope_finite(other, oracle):
     assert_allclose(logp_and_gradient(add, [0.7])[1], (above - below) / 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [(0, np.inf), (-np.inf, 2)])
 def test_a_truncated_normal_has_a_finite_slope_in_both_tails(bounds):
     statuses, y = ["none", "left", "right"] * 3, np.repeat([-1.0, 1.0, 3.0], 3)
@@ -201,6 +208,7 @@ def probabilities(dist, status, y, end):
     return np.select([status == code for code in Status], [density, dist.cdf(y), at_least, dist.cdf(end) - dist.cdf(y)])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("shape", [(8,), (4, 2)])
 @pytest.mark.parametrize("kind", ["batched", "list", "other batched", "counts"])
 def test_weights_and_parameters_by_row_with_every_status(kind, shape):
@@ -249,6 +257,7 @@ def test_rows_compute_only_their_own_term_and_a_shared_limit_once():
     assert [node.outputs[0].type.shape for node in nodes if "Erfcx" in str(node.op)] == [(1, 2)]
 
 
+@pytest.mark.slow
 def test_covariates_are_split_by_status_once_and_nothing_is_gathered_or_scattered():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 2)), rng.normal(size=30).clip(None, 0.5)
@@ -312,6 +321,7 @@ def test_invalid_weights_or_scales_have_no_density(point):
         assert logp_and_gradient(add, point)[0] == -np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("invalid", "point"),
     [(lambda t: pm.Gumbel.dist(0, t), -1.0), (lambda t: pm.TruncatedNormal.dist(lower=t, upper=1), 2.0)],
@@ -358,6 +368,7 @@ def test_the_number_of_weights_is_checked_when_data_changes(changed):
                 use()
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("filler", [np.nan, -1.0, 0.0, np.inf])
 def test_other_rows_do_not_reach_the_gradient_of_a_nested_component(filler):
     def add(t):

@@ -47,6 +47,7 @@ def test_a_model_that_holds_an_op_gets_loops():
     assert_allclose(function({"b": 0.7}), [(x / (1 + np.exp(0.7 * x))).sum()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["ofg, pymc", "pymc, ofg"])
 def test_the_order_of_imports_does_not_matter(imports):
     code = f"""

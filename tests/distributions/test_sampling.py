@@ -11,6 +11,8 @@ from scipy import stats
 from examples import ammonium, cure_model
 from ofg.distributions import CensoredMixture, membership, uncensored
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.default_rng(1)
 LIMIT = 4.5
 TIMES = np.where(rng.random(300) < 0.5, 4 * rng.weibull(0.7, 300), 2 * rng.weibull(8, 300)).clip(None, LIMIT)

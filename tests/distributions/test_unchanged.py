@@ -40,6 +40,7 @@ def observe(dist, values):
 each_spelling = pytest.mark.parametrize("spelling", [censored_mixture, mixture_of_censored])
 
 
+@pytest.mark.slow
 def test_random_models_keep_every_number_that_stock_has_right():
     totals = sum(map(random_models.check, seeds := range(6)), Counter())
     assert totals["through_ofg"] >= len(seeds) / 2
@@ -67,6 +68,7 @@ def test_a_value_is_spread_over_the_distribution_s_shape(enabled):
     assert_allclose(got, np.full(3, np.log(LAW.sf(2) @ W)), strict=True)
 
 
+@pytest.mark.slow
 @each_spelling
 def test_limits_that_are_parameters_keep_stock_s_gradient(spelling):
     def add(t):
@@ -105,6 +107,7 @@ def test_a_user_s_logp_gets_the_parameters_that_it_was_given(enabled):
     assert_allclose(logp_and_gradient(add, [0.3]), with_slopes(exact, [0.3]))
 
 
+@pytest.mark.slow
 def test_jax_s_own_gradient_is_right(enabled):
     y = np.array([0.5, 1.0, 3.0])
     with pm.Model() as model:

@@ -15,6 +15,7 @@ from tests.gradients.exact_families import FAMILIES, compiled, worst_error
 from tests.support import PLAIN, evaluate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_status_matches_mpmath_in_value_and_gradient(name):
     error, *where = worst_error(name, 15)
@@ -31,6 +32,7 @@ def test_every_status_matches_mpmath_in_value_and_gradient(name):
     assert not (results[:, 1:] * (results[:, :1] == 0)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["normal", "gamma"])
 def test_second_derivatives_match_mpmath(name):
     error, *where = worst_error(name, 8, (Status.RIGHT,), order=2)

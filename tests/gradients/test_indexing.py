@@ -175,6 +175,7 @@ def test_random_chains_match_numpy_in_values_and_errors(seed):
     check_random_chain(seed, REWRITTEN)
 
 
+@pytest.mark.slow
 @settings(max_examples=5, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_chains_match_numpy_on_numba(seed):

@@ -18,6 +18,7 @@ def root_or_gap(x):
     return ofg.piecewise(x > 0, lambda v: pt.exp(pt.log(v) / 2), lambda v: pt.log(4 - v), x)
 
 
+@pytest.mark.sampled(3)
 @each_route
 @pytest.mark.parametrize("mode", [PLAIN, REWRITTEN], ids=["plain", "rewritten"])
 def test_the_untaken_branch_adds_nothing_at_any_order(route, mode):

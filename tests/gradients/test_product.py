@@ -7,6 +7,7 @@ import ofg
 from tests.support import evaluate
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("axis", [None, 1, (0, 2)])
 @pytest.mark.parametrize("n_zeros", range(4))
 def test_prod_has_a_second_derivative_with_any_number_of_zeros(axis, n_zeros):

@@ -22,6 +22,7 @@ REDUCING = {
 each_function = pytest.mark.parametrize("name", REDUCING)
 
 
+@pytest.mark.sampled(3)
 @each_function
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), [2, 1]], ids=str)
 def test_value_and_both_products_agree_with_jax(name, axis):

@@ -66,6 +66,7 @@ RAGGED = {
 }
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", RAGGED)
 def test_each_row_may_have_lengths_of_its_own(name):
     out = OpFromGraph([x, n], [RAGGED[name]()])(x, n)

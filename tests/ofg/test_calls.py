@@ -24,6 +24,7 @@ def standardize(v):
     return (v - v.mean()) / pt.sqrt(v.var() + 0.5) * pt.special.softmax(v)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("declared", ["float64", "float32"])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("shape", [(None,), (3,), (1,)])
@@ -179,6 +180,7 @@ def test_ops_that_scale_their_gradients_differently_stay_apart():
     assert_allclose(evaluate([grad(out.sum(), x) for out in last], {x: [1.0]}, PLAIN), [[4], [9]])
 
 
+@pytest.mark.sampled(3)
 @each_inline
 def test_an_op_around_a_scan(inline):
     @ofg.op(inline=inline)

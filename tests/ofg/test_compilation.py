@@ -102,6 +102,7 @@ def test_by_default_an_op_that_is_called_many_times_is_kept(n_calls, kept):
     assert_allclose(got, evaluate([inline, grad(pt.log(inline).sum(), x)], {x: X}, PLAIN))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("inside", "outside"),
     [
@@ -191,6 +192,7 @@ def test_a_function_without_ops_is_left_alone():
     assert equal_computations(ours.outputs, stock.outputs, ours.inputs, stock.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inline", [None, False])
 def test_deep_nesting_and_long_chains_do_not_overflow_the_stack(inline):
     value, slope = X, 1.0

@@ -39,6 +39,12 @@ def kind(term):
     return "connected" if is_live(term) else "null" if is_null(term) else "disconnected"
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_nested_programs_agree_with_dual_numbers(seed):
+    random_graphs.check(seed)
+
+
+@pytest.mark.slow
 @settings(max_examples=40, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_nested_programs_agree_with_dual_numbers(seed):

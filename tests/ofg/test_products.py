@@ -33,6 +33,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_both_products_agree_with_jax(name):
     out, jacobian = FORMULAS[name](pt, x), jax.jit(jax.jacobian(lambda v: FORMULAS[name](jnp, v)))(X)

@@ -231,6 +231,7 @@ def test_rules_survive_pickling_and_copying_after_a_gradient(form, duplicate):
     assert_allclose(evaluate(grad(twin(x, y).sum(), x), {x: X, y: Y}, PLAIN), 3 * Y)
 
 
+@pytest.mark.slow
 @each_inline
 def test_a_fresh_process_unpickles_a_graph_whose_rules_refer_to_their_op(tmp_path, inline):
     @ofg.op(inline=inline)

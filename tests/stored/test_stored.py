@@ -15,6 +15,7 @@ VERSION_1 = Path(__file__).with_name("version_1.pickle.xz")
 pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="The rules are stored as Python 3.12 bytecode.")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("make", GRADIENTS)
 def test_version_1_gives_the_same_gradients(make):
     stored, expected = pickle.loads(lzma.decompress(VERSION_1.read_bytes()))[make.__name__]

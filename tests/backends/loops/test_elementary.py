@@ -88,6 +88,7 @@ def test_log_beside_a_power_of_the_same_base():
         assert_same_ieee(got, np.log(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cpu", "features"), OTHER_PROCESSORS.items(), ids=OTHER_PROCESSORS)
 def test_other_processors(cpu, features):
     skip_unless_the_host_has(features)

@@ -46,6 +46,7 @@ def varied_plans():
     return plans_of(outputs)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_verify_and_assemble_and_need_only_the_c_library(name):
     if name == "apple silicon" and os.name == "nt":
@@ -76,6 +77,7 @@ def many_live_values():
     return [pytensor.grad(y.sum(), x)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [many_operands, many_sums, many_live_values])
 def test_a_kernel_s_stack_stays_under_64_kb(build):
     """On the target with the widest registers. A kernel calls one loop nest at a time, which calls small helpers."""
@@ -86,6 +88,7 @@ def test_a_kernel_s_stack_stays_under_64_kb(build):
     assert 8000 < Frame(plan).size * CELL + sum(frames[-3:]) < 64 * 1024
 
 
+@pytest.mark.slow
 def test_a_thread_with_a_small_stack_runs_a_kernel_of_many_strided_operands():
     code = """
         import threading, numpy as np, pytensor.tensor as pt

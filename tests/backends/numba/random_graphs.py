@@ -6,17 +6,17 @@ As a program, it checks a range of seeds.
 import inspect
 import sys
 import warnings
+from contextlib import suppress
 
 import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ofg
 from tests.backends.numba.random_extras import EXTRAS, Draw
-from tests.support import PLAIN, loops_of
+from tests.support import PLAIN, REWRITTEN, loops_of
 
 UNARY = [pt.tanh, pt.sigmoid, pt.softplus, pt.sin, pt.erf, pt.neg, pt.arctan, lambda v: pt.log1p(v * v)]
 BINARY = [
@@ -110,6 +110,12 @@ def check(seed, extra=None):
         options = {"mode": mode, "updates": updates, "trust_input": True, "on_unused_input": "ignore"}
         return pytensor.function([*inputs, short, at], results, **options)
 
+    def outcome(function, arguments, held):
+        """The results and then the new state, or None if the function raises."""
+        state.set_value(held, borrow=True)
+        with np.errstate(all="ignore"), suppress(ValueError, IndexError):
+            return [*function(*arguments), state.get_value()]
+
     ours = compiled(ofg.OpFromGraph([*inputs, at], outputs)(*inputs, at), extras[0], "NUMBA")
     theirs = compiled(outputs, extras[1], PLAIN)
     assert loops_of(ours)
@@ -128,19 +134,17 @@ def check(seed, extra=None):
         for array in arrays:
             array.flags.writeable = False
         copies = [array.copy() for array in arrays]
-        state.set_value(held)
-        try:
-            with np.errstate(all="ignore"):
-                expected = [*theirs(*copies), state.get_value()]
-        except (ValueError, IndexError):  # the last or the largest of nothing
+        expected, initial = outcome(theirs, copies, held.copy()), held.copy()
+        results = outcome(ours, arrays, held)
+        if expected is None:  # the last or the largest of nothing
             assert 0 in shape
-            with pytest.raises((ValueError, IndexError)):
-                ours(*arrays)
+            # Stock's rewrites may find that nothing needs it. If they do not, ofg has to raise too.
+            expected = results and outcome(compiled(outputs, extras[1], REWRITTEN), copies, initial)
+        assert (results is None) == (expected is None), f"{seed=} {shape=}"
+        if results is None:
             continue
-        state.set_value(held, borrow=True)
-        results = ours(*arrays)
         tolerance = 1e-10 if dtype == "float64" else 1e-3
-        for position, (got, wanted) in enumerate(zip([*results, state.get_value()], expected, strict=True)):
+        for position, (got, wanted) in enumerate(zip(results, expected, strict=True)):
             label = f"{seed=} {shape=} {position=}"
             assert got.dtype == wanted.dtype, label
             if wanted is expected[-2] and not wanted.size and not got.size:
@@ -154,7 +158,7 @@ def check(seed, extra=None):
         for array, copy in zip(arrays, copies, strict=True):
             if not (updates and np.may_share_memory(array, held)):
                 assert_array_equal(array, copy, err_msg=f"{seed=} {shape=}")
-            assert not any(np.shares_memory(result, array) for result in results)
+            assert not any(np.shares_memory(result, array) for result in results[:-1])
 
 
 def _compile_for_any_layout(function):

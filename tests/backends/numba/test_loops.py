@@ -53,6 +53,7 @@ def test_unrelated_vectors_may_differ_in_length():
     assert_allclose(compiled(np.ones(3), np.ones(50), 2), 3 * np.exp(2) + 50 * np.tanh(2))
 
 
+@pytest.mark.slow
 def test_a_long_formula_is_cut_into_several_regions():
     def formula(x):
         for step in range(MAX_OPERANDS // 2):
@@ -180,6 +181,7 @@ def test_transposed_operands_are_read_in_place():
     assert_allclose(compiled(a, b), np.exp(a * b.T))
 
 
+@pytest.mark.slow
 def test_loops_inside_a_scan():
     x = pt.dvector("x")
     step = ofg.op(lambda state: pt.tanh(state) + 0.5)
@@ -205,6 +207,7 @@ def test_loops_that_differ_only_in_a_constant_do_not_share_cached_code():
         assert_allclose(compiled([1.0]), np.e * np.arctan2(constant, -1))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_unpickles_a_function_and_loads_its_cached_code(tmp_path):
     compiled = fused(lambda x: pt.exp(x * 1.75).sum(), pt.dvector("x"))
     compiled(np.ones(4))
@@ -219,6 +222,7 @@ def test_a_fresh_process_unpickles_a_function_and_loads_its_cached_code(tmp_path
     assert hits == "1"
 
 
+@pytest.mark.slow
 def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path):
     code = """
         import numpy, pytensor, pytensor.tensor as pt, ofg

@@ -62,6 +62,7 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
             assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
 @pytest.mark.parametrize("extra", EXTRAS)
 @settings(max_examples=2, phases=[Phase.generate])
@@ -70,18 +71,22 @@ def test_random_graphs_shapes_and_strides_agree_with_python(extra, seed):
     random_graphs.check(seed, extra)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cpu", "features"), OTHER_PROCESSORS.items(), ids=OTHER_PROCESSORS)
 def test_a_random_graph_on_other_processors(cpu, features):
     skip_unless_the_host_has(features)
     code = """
+        import pytensor
         from ofg.backends.loops.simd.target import host_target
         from tests.backends.numba import random_graphs
+        pytensor.config.cxx = ""
         random_graphs.check(6)
         print(host_target().cpu)
     """
     assert run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).strip() == cpu
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8", "bool"])
 def test_each_reduction_over_any_axes(dtype):
     T = pt.tensor3(dtype=dtype)
@@ -134,6 +139,7 @@ INDEXINGS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", INDEXINGS)
 def test_lookups_and_their_gradients_check_bounds(name):
     value = pt.exp(INDEXINGS[name](M, at))
@@ -158,6 +164,7 @@ def test_a_scatter_checks_bounds_and_lengths():
         compiled([1, 2], [1], [0, 1])
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "lookup",
     [x[at], x[at].inc(y * y), x[at].set(y * y), x[np.array([0, -3])].set(y), pt.outer(x, x)[at, y.astype("int8") - 1]],
@@ -171,6 +178,7 @@ def test_lookups_check_bounds_whether_or_not_they_are_fused(lookup):
             compiled([1, 2], [1, 2], indices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [get_mode("NUMBA").excluding("ofg_loops"), get_mode("NUMBA").excluding("fusion"), pytensor.Mode("numba", None)],
@@ -184,6 +192,7 @@ def test_lookups_check_bounds_in_every_numba_mode(mode):
         compiled([1, 2], [2, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookup", [x[at], x[at].inc(1)], ids=["gather", "scatter"])
 def test_batched_lookups_check_bounds(lookup):
     rows = pt.lmatrix()

@@ -40,6 +40,7 @@ def stopping_early():
     return [totals, squares]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [with_gradient, only_the_last_values, stopping_early])
 def test_a_scalar_scan_agrees_with_python_and_keeps_its_inputs(build):
     outputs, rng = build(), np.random.default_rng(0)

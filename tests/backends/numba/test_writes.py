@@ -16,6 +16,7 @@ def compile_with_names(inputs, output):
     return compiled, [str(op) for op in ops_of(compiled)]
 
 
+@pytest.mark.slow
 def test_the_pieces_of_a_split_s_gradient_are_computed_in_place():
     first, _, third, _ = ofg.split(M, [1, 2, 2, 1], axis=1)
     gradient, point = grad((first**2).sum() + (third**3).sum(), M), np.arange(18.0).reshape(3, 6)
@@ -57,6 +58,7 @@ def test_an_index_out_of_range_raises():
             compiled(X, [outside])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("dtype", "total"), [("bool", 1), ("int8", -56), ("uint8", 200)])
 @pytest.mark.parametrize("write", ["set", "inc"])
 def test_a_computed_value_takes_its_own_dtype_before_it_lands(write, dtype, total):

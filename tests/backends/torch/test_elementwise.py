@@ -56,6 +56,7 @@ def test_a_function_has_scipys_values_at_the_edges(name):
     assert_close_at_the_edges(EAGER, [name])
 
 
+@pytest.mark.slow
 def test_the_default_compiler_loses_no_accuracy():
     assert_close_at_the_edges(mode(compile=True), UNARY)
 

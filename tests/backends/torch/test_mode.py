@@ -213,6 +213,7 @@ def test_rarer_ops(how):
     assert_matches_python([A, x], outputs, [np.outer(X, Y[:2]) + np.eye(3, 2), X[[1, 2, 0]]], unrewritten(how))
 
 
+@pytest.mark.slow
 def test_the_default_compiler_checks_indices_and_returns_no_alias():
     i = pt.lvector()
     outputs = [x[-1].inc(1), CheckAndRaise(Refused)(x[i].inc(x[i]), a > 0), scan(lambda u, h: h * u, x, a), *aliases()]
@@ -247,6 +248,7 @@ def test_every_tensor_is_made_on_the_device(name):
     assert [(r.is_meta, r.shape) for r in results] == [(True, expected.shape) for expected in function(*values)]
 
 
+@pytest.mark.slow
 def test_stocks_mode_gets_this_lowering_for_ofg_ops_and_under_enable():
     stock_cost, our_cost = pt.logsumexp(x[::-1].cumsum()), ofg.logsumexp(x[::-1].cumsum())
     expected = evaluate([grad(stock_cost, x)], {x: X}, PLAIN)
@@ -260,6 +262,7 @@ def test_stocks_mode_gets_this_lowering_for_ofg_ops_and_under_enable():
         assert evaluate(pt.exp(n), {n: 1}, "PYTORCH").dtype == "float32"
 
 
+@pytest.mark.slow
 def test_functions_unpickle_in_a_fresh_process(tmp_path):
     stock = Mode(PytorchLinker())  # the shared one keeps the closures of graphs that stock has lowered
     with ofg.enable():
@@ -274,6 +277,7 @@ def test_functions_unpickle_in_a_fresh_process(tmp_path):
     assert_allclose(eval(run_python(code)), [np.e] * 4, rtol=1e-15)
 
 
+@pytest.mark.slow
 def test_without_torch_the_error_says_how_to_install_it():
     code = """
         import sys

@@ -49,6 +49,7 @@ EVERY_OP = OPS | {name: VARIANTS[name] for name in ("inc, repeated", "inc, ignor
 EVERY_OP["prod"] = (lambda x: x.prod(1), [X, W])
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", EVERY_OP)
 def test_derivatives_match_finite_differences_to_second_order(name):
     function, *values = EVERY_OP[name]
@@ -105,6 +106,7 @@ def test_vmap_gives_each_member_its_own_gradient(name):
     np.testing.assert_allclose(got, [reference(*member) for member in members], rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["constant indices", "parameter check", "scan"])
 def test_forward_and_backward_compile_whole_and_at_most_twice(name):
     function, counter = to_torch(GRAPHS[name]), Counter("aot_eager")
@@ -303,6 +305,7 @@ def test_it_can_be_copied_and_pickled_with_its_rules():
         assert_close(torch.func.grad(lambda x, f=twin: f(x).sum())(leaf(X)), leaf(X) ** 3)
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(tmp_path):
     run_python(f"from tests.backends.torch.distributed import main; main({str(tmp_path)!r})")
     alone, *ranks = (torch.load(tmp_path / f"{name}.pt") for name in ("alone", 0, 1))

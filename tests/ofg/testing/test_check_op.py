@@ -31,6 +31,7 @@ def test_the_op_that_the_faults_are_planted_in_is_sound():
     assert report.unavailable == report.unchecked == []
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_stock_op_raises_no_alarm(name):
     assert any(entry.startswith("reverse over reverse") for entry in check(name, seed=0).checked)
@@ -115,6 +116,7 @@ def test_a_wrong_lowering_is_caught():
     assert (caught.value.check, caught.value.backend) == ("backend", "jax")
 
 
+@pytest.mark.slow
 def test_the_fixture_runs_a_test_on_each_backend(tmp_path):
     (tmp_path / "test_it.py").write_text("def test_it(ofg_backend): print('ran', ofg_backend)")
     printed = run_python("import pytest; pytest.main(['-s', '-p', 'ofg.testing.fixtures'])", cwd=tmp_path)
