@@ -17,24 +17,25 @@ import pytensor.tensor as pt
 from numpy.testing import assert_allclose
 
 import ofg
-from benchmarks.formulas import FEATURES, FORMULAS, normal
+from benchmarks.formulas import FEATURES, FORMULAS, normal, on_rows
 from benchmarks.libraries import OFG
 from ofg.backends.loops.codegen.kernel import emit_kernel
 from ofg.backends.loops.fusion.region import Region
 from ofg.backends.loops.ir.tuning import TUNINGS, Tuning
 from ofg.backends.loops.simd.target import host_target
 
-MIN_GAIN, MAX_LOSS = 1.03, 0.85
+MIN_GAIN, MAX_LOSS = 1.05, 0.85
 ROUNDS, ROUND_SECONDS = 10, 0.004
 ROWS = 20_000
+CASES = FEATURES | FORMULAS | {f"rows of {width}": on_rows("logsumexp", width) for width in (12, 24, 48)}
 
 
 def formula(name):
     """Work is a function that gives a value, its parameters, its other inputs, and sets of arrays for both."""
 
     def work():
-        case = (FEATURES | FORMULAS)[name]
-        arrays = [case.make(case.usual // 30), case.make(case.usual), case.make(case.usual * 10)]
+        case = CASES[name]
+        arrays = [case.make(n) for n in (case.usual // 300, case.usual, case.usual * 10)]
         inputs = [pt.tensor(dtype=array.dtype, shape=(None,) * array.ndim) for array in arrays[0]]
         return case.formula(OFG, *inputs), inputs[: case.n_parameters], inputs[case.n_parameters :], arrays
 
@@ -72,6 +73,10 @@ def plain(n, n_prior=1):
     return on_arrays(lambda mu, y: ((y - mu[0]) ** 2).sum() + pt.exp(mu).sum(), (n_prior,), (n,))
 
 
+def many_operands(n):
+    return on_arrays(lambda x: pt.tanh(sum(x[k::n] ** 2 for k in range(n))).sum(), (n * 4096,))
+
+
 def flattened(n):
     return on_arrays(lambda x: pt.tanh(pt.exp(x).T.ravel()).sum(), (n // 32, 32))
 
@@ -80,14 +85,16 @@ ELEMENTWISE = [*map(formula, ["`logaddexp`", "`piecewise`", "`jvp`", "GELU", "Th
 ELEMENTWISE += map(formula, ["Student-t likelihood", "Grouped Poisson"])
 BY_ROWS = [*map(formula, ["`softmax`, rows of 128", "`softmax`, rows of 4", "`softmax`, axis 0", "`softmax`, float32"])]
 BY_ROWS += map(formula, ["`op`: layer norm", "Mixture of 5", "Max pooling", "Stencil", "Laplacian"])
+BY_ROWS += map(formula, ["rows of 12", "rows of 24", "rows of 48"])
 MIXTURES = [mixture(n) for n in (3, 6, 12, 24)]
 PRODUCTS = [(2, 2), (4, 4), (8, 4), (8, 6), (12, 6)]
 WORK = {
-    "registers": ELEMENTWISE + BY_ROWS,
+    "flat_registers": ELEMENTWISE + MIXTURES,
+    "registers": BY_ROWS,
     "short_body_registers": ELEMENTWISE + BY_ROWS,
     "short_body": ELEMENTWISE + BY_ROWS,
     "max_segment": ELEMENTWISE + BY_ROWS,
-    "buffered": [*MIXTURES, *(regression(width, 4, is_constant=True) for width in (4, 8))],
+    "buffered": [many_operands(n) for n in (24, 48)],
     **dict.fromkeys(["tile_size", "long_axis", "min_block", "tall_tile", "min_tall_block", "pack_unroll"], BY_ROWS),
     **dict.fromkeys(["max_recomputed_ops", "max_recomputed_loads"], BY_ROWS),
     "long_array": [plain(n) for n in (192, 384)],
@@ -156,8 +163,8 @@ def refit(tuning, field):
 
 
 def is_valid(tuning):
-    widest = max(tuning.registers, tuning.short_body_registers) * host_target().register_bytes
-    return widest <= 256 and tuning.max_segment >= 64
+    widest = max(tuning.registers, tuning.flat_registers, tuning.short_body_registers) * host_target().register_bytes
+    return widest <= 256 and tuning.max_segment >= 64 and tuning.min_rows > tuning.max_columns
 
 
 def main():

@@ -8,11 +8,12 @@ FOREIGN_PACKAGES := pytensor pymc numba cloudpickle typing-extensions pytest mpm
 PYTEST := -m pytest -p no:cacheprovider
 
 # Each slice takes about five minutes. QEMU is the slower, and cannot start a process.
-LOOPS := tests/backends/numba
-WINDOWS_TESTS := $(LOOPS) tests/ofg/test_aliasing.py tests/distributions/test_logprob.py \
+LOOPS := tests/backends/loops
+NUMBA := tests/backends/numba
+WINDOWS_TESTS := $(LOOPS) $(NUMBA) tests/ofg/test_aliasing.py tests/distributions/test_logprob.py \
 	-k 'not (random or unrolling or other_processors or under_64_kb)'
-ARM_TESTS := $(LOOPS)/test_elementary.py $(LOOPS)/test_loops.py $(LOOPS)/test_regions.py $(LOOPS)/test_cache_keys.py \
-	-k 'four_ulp or one_pass or each_reduction or repeated or vector_instructions or stays_in_the_loop or own_instance'
+ARM_TESTS := $(LOOPS) $(NUMBA)/test_loops.py $(NUMBA)/test_regions.py $(NUMBA)/test_user_ops.py -m 'not slow' \
+	-k 'four_ulp or launcher or one_pass or each_reduction or repeated or vector_instructions or stays_in_the_loop'
 
 .PHONY: test-windows test-arm
 

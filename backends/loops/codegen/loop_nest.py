@@ -24,8 +24,9 @@ def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> La
     steps = nest.steps if nest else ()
     floats = [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
     tuning = target.tuning
+    registers = tuning.flat_registers if nest and len(nest.dims) == 1 else tuning.registers
     n_bytes = target.register_bytes * (
-        tuning.short_body_registers if 0 < len(steps) <= tuning.short_body else tuning.registers
+        tuning.short_body_registers if 0 < len(steps) <= tuning.short_body else registers
     )
     width, n_live = n_bytes // max(floats, default=8), nest.most_live if nest else 0
     while width > 2 and width * CELL * n_live > _MAX_LIVE_BYTES:

@@ -14,7 +14,7 @@ class Tuning:
 
     # Unrolling tall matrices
     max_columns: int = 16
-    min_rows: int = 33
+    min_rows: int = 33  # more than `max_columns`, so that only one axis of a matrix is short
     wide_columns: int = 7  # from here, a two-dimensional loop reduces as fast
     max_unrolled_ops: int = 700
     function_ops: int = 8  # what an elementary function counts for
@@ -38,6 +38,7 @@ class Tuning:
     # A vector is several registers, since polynomials are chains of dependent operations and the processor needs
     # independent ones to stay busy. The counts are powers of two, and a vector is at most 256 bytes.
     registers: int = 2
+    flat_registers: int = 2  # in a one-dimensional nest, which has no short rows to waste lanes on
     short_body: int = 16  # steps, up to which a body has registers to spare
     short_body_registers: int = 4
 
@@ -48,4 +49,18 @@ class Tuning:
 
 
 # By the bytes in a vector register. SSE and NEON have had no fit of their own.
-TUNINGS = {16: Tuning(), 32: Tuning(), 64: Tuning(short_body_registers=2)}
+TUNINGS = {
+    16: Tuning(),
+    32: Tuning(),
+    64: Tuning(  # refitted on a Zen 5 processor
+        negligible_ratio=32,
+        max_columns=32,
+        wide_columns=14,
+        vector_products=4,
+        matrix_products=48,
+        constant_matrix_products=80,
+        long_axis=16,
+        flat_registers=4,
+        short_body_registers=2,
+    ),
+}

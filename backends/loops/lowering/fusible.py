@@ -54,8 +54,8 @@ def is_uniform(variable: Variable) -> bool:
 
 
 def n_live(variables: Iterable[Variable]) -> float:
-    """How much these count toward `MAX_LIVE`. An array of more than two axes counts more, for its strides."""
-    return sum(max(getattr(variable.type, "ndim", 0) / 2, 1) for variable in variables)
+    """How much these count toward `MAX_LIVE`: half for a single number, and more for the strides of a third axis."""
+    return sum(max(getattr(v.type, "ndim", 0) / 2, 0.5 if is_uniform(v) else 1) for v in variables)
 
 
 def refusal(node: Apply, tuning: Tuning) -> str | None:

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from pytensor import config
 from pytensor.link.numba.cache import NUMBA_CACHE_PATH
@@ -21,12 +22,14 @@ from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.kernel import emit_kernel
 from ofg.backends.loops.ir.op_traits import structure_of
 from ofg.backends.loops.ir.plan import Compute, LoopNest, Plan, Step
+from ofg.backends.loops.simd.builder import WORD
 from ofg.backends.loops.simd.target import Target
 
 
 class Kernel(NamedTuple):
     name: str  # by which code that LLVM compiles later can call it
     address: int
+    engine: Any  # which owns the code
 
 
 _loaded: dict[str, Kernel] = {}
@@ -58,14 +61,11 @@ def kernel_name(plan: Plan, target: Target) -> str:
     return "ofg_" + sha256(repr(key).encode()).hexdigest()
 
 
-@cache
-def _engine(target: Target) -> Any:
-    """MCJIT, which Numba uses too. llvmlite's newer linker is missing on Windows."""
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
-
-
 def optimized_module(plan: Plan, name: str, target: Target) -> Any:
-    module, machine = llvm.parse_assembly(str(emit_kernel(plan, name, target))), target.machine()
+    source = emit_kernel(plan, name, target)
+    # The loader puts its table of C functions' addresses with the writable data, but reserves no page for that itself.
+    ir.GlobalVariable(source, WORD, f"{name}_data").initializer = WORD(1)
+    module, machine = llvm.parse_assembly(str(source)), target.machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The vectors are explicit already. What is needed is to merge the work that two functions share.
@@ -97,9 +97,11 @@ def _object_code(plan: Plan, name: str, target: Target) -> bytes:
 def load_kernel(plan: Plan, target: Target) -> Kernel:
     """The target must be one that this machine can run."""
     if (name := kernel_name(plan, target)) not in _loaded:
-        engine = _engine(target)
+        # MCJIT, as in Numba: llvmlite's newer linker is missing on Windows. The small code model needs a kernel's
+        # constants near its code, and llvmlite's memory manager (`use_lmm`) puts all of an object in one block.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine(), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(plan, name, target)))
         engine.finalize_object()
-        _loaded[name] = Kernel(name, engine.get_function_address(name))
-        llvm.add_symbol(*_loaded[name])
+        _loaded[name] = Kernel(name, engine.get_function_address(name), engine)
+        llvm.add_symbol(name, _loaded[name].address)
     return _loaded[name]

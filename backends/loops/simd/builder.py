@@ -195,6 +195,7 @@ def define_function(module: ir.Module, name: str, n_parameters: int, define: Cal
     function = ir.Function(module, ir.FunctionType(WORD, [WORD] * n_parameters), name)
     for attribute in ("noinline", "nounwind"):
         function.attributes.add(attribute)
+    function.attributes.alignstack = CACHE_LINE  # or each vector that spills would straddle two lines
     entry, start = function.append_basic_block("entry"), function.append_basic_block("start")
     code = Code(ir.IRBuilder(entry))
     code.builder.branch(start)

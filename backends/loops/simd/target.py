@@ -32,13 +32,9 @@ class Target:
         return self.has("fma") or self.triple.startswith(("aarch64", "arm64"))
 
     def machine(self) -> Any:
-        """A new LLVM target machine, with the settings that Numba uses for its own code.
-
-        MCJIT may put an object's constants far from its code, so that takes the large code model.
-        """
-        reloc = "static" if self.triple.startswith("x86") else "pic" if self.triple.startswith("powerpc") else "default"
+        """A new LLVM target machine. Numba's large code model would cost loops with many constants up to 25%."""
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
+            self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True
         )
 
 

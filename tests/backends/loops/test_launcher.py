@@ -47,8 +47,22 @@ def test_any_shape_and_layout_is_read_in_place(rows, long, short, is_tall, first
 @pytest.mark.parametrize(
     "changes",
     [
-        {"registers": 1, "short_body_registers": 1, "tile_size": 64, "long_axis": 8, "pack_unroll": 1},
-        {"registers": 4, "short_body_registers": 4, "max_segment": 64, "long_axis": 128, "pack_unroll": 8},
+        {
+            "registers": 1,
+            "flat_registers": 1,
+            "short_body_registers": 1,
+            "tile_size": 64,
+            "long_axis": 8,
+            "pack_unroll": 1,
+        },
+        {
+            "registers": 4,
+            "flat_registers": 4,
+            "short_body_registers": 4,
+            "max_segment": 64,
+            "long_axis": 128,
+            "pack_unroll": 8,
+        },
     ],
     ids=["narrow", "wide"],
 )

@@ -11,6 +11,7 @@ from pytensor.tensor.shape import Shape_i
 
 from ofg.backends.loops.ir.plan import Compute, ErrorCode, Storage
 from ofg.backends.loops.ir.printer import format_plan
+from ofg.backends.loops.ir.tuning import TUNINGS
 from tests.backends.loops.support import TUNING, plan_of, plans_of
 
 x, y, M, at, a = pt.dvector(), pt.dvector(), pt.dmatrix(), pt.lvector(), pt.dscalar()
@@ -124,3 +125,13 @@ def test_the_tuning_decides_what_is_unrolled(max_columns, rank):
     tall = pt.matrix(shape=(None, 4))
     (plan,) = plans_of([pt.log(pt.exp(tall).sum(1))], replace(TUNING, max_columns=max_columns))
     assert max(len(nest.dims) for nest in plan.nests) == rank
+
+
+@pytest.mark.parametrize("register_bytes", TUNINGS)
+def test_each_tuning_keeps_its_constraints(register_bytes):
+    tuning = TUNINGS[register_bytes]
+    registers = [tuning.registers, tuning.flat_registers, tuning.short_body_registers]
+    assert all(n.bit_count() == 1 for n in [*registers, tuning.long_axis, tuning.pack_unroll])
+    assert max(registers) * register_bytes <= 256
+    assert tuning.max_segment % 64 == 0
+    assert tuning.min_rows > tuning.max_columns

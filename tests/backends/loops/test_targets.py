@@ -61,6 +61,15 @@ def test_kernels_verify_and_assemble_and_need_only_the_c_library(name):
         assert target.machine().emit_object(module).startswith(magic)
 
 
+def test_vectors_spill_to_an_aligned_stack_and_constants_need_no_address_register():
+    (plan,) = plans_of([functools.reduce(lambda x, _: pt.softplus(x) / pt.dscalar(), range(20), pt.dvector())])
+    assembly = AVX512.machine().emit_assembly(optimized_module(plan, "kernel", AVX512))
+    spills = re.findall(r"vmov([au])p[sd]\s+%zmm\d+, \d*\(%rsp\)", assembly)
+    assert set(spills) == {"a"}
+    assert re.search(r"\.LCPI\w+\(%rip\)", assembly)
+    assert "$.LCPI" not in assembly
+
+
 def many_operands():
     return [pt.exp(functools.reduce(pt.maximum, (pt.tanh(pt.dtensor4()) for _ in range(110))))]
 
@@ -77,8 +86,15 @@ def many_live_values():
     return [pytensor.grad(y.sum(), x)]
 
 
+def many_scalars():
+    x = pt.exp(pt.dvector())
+    for _ in range(420):
+        x = abs(x) / pt.tensor(shape=(1,))
+    return [x]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [many_operands, many_sums, many_live_values])
+@pytest.mark.parametrize("build", [many_operands, many_sums, many_live_values, many_scalars])
 def test_a_kernel_s_stack_stays_under_64_kb(build):
     """On the target with the widest registers. A kernel calls one loop nest at a time, which calls small helpers."""
     plan = max(plans_of(build()), key=lambda plan: sum(len(nest.steps) for nest in plan.nests))

@@ -13,7 +13,7 @@ from pytensor.tensor.math import Dot
 
 import ofg
 from ofg.backends.loops.fusion.region import Region
-from ofg.backends.loops.ir.tuning import Tuning
+from ofg.backends.loops.ir.tuning import TUNINGS
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
 from tests.support import PLAIN, compile_enabled, compile_graph, loops_of, ops_of, plan_for_host
 
@@ -54,11 +54,11 @@ MOVES = [
 ]
 
 
-def unrolled(inputs, outputs):
+def unrolled(inputs, outputs, tuning=TUNINGS[32]):
     fgraph = FunctionGraph(inputs, outputs)
     rewrite_graph(fgraph, include=("canonicalize", "specialize"), exclude=("BlasOpt",))
     before = set(fgraph.apply_nodes)
-    unroll_short_axes(fgraph, Tuning())
+    unroll_short_axes(fgraph, tuning)
     return fgraph, set(fgraph.apply_nodes) != before
 
 
@@ -72,7 +72,7 @@ def check(seed):
         pool.insert(0, pt.specify_shape(move(pool[0], pool[rng.integers(len(pool))], rng), (None, k)))
     cost = pt.sin(pool[0]).sum()
     outputs = [cost, pool[1], *grad(cost, inputs, disconnected_inputs="ignore")]
-    fgraph, has_changed = unrolled(inputs, outputs)
+    fgraph, has_changed = unrolled(inputs, outputs, TUNINGS[rng.choice(list(TUNINGS))])
     arrays = rng.normal(size=(2, N, k))
     got = compile_graph(fgraph.inputs, fgraph.outputs, PLAIN)(*arrays)
     for ours, expected in zip(got, compile_graph(inputs, outputs, PLAIN)(*arrays), strict=True):
