@@ -50,7 +50,7 @@ class _Kernel:
 
         # The allocation of the scratch runs first, but is written last, when its size is known.
         builder, own, self.nest_scratch = code.builder, MutableInt(code, 0), MutableInt(code, 0)
-        allocation, tile_loops = builder.block, builder.append_basic_block("phases")
+        allocation, tile_loops = builder.block, builder.append_basic_block("tile_loops")
         builder.position_at_end(tile_loops)
         code.scratch = Scratch(own.get())
         self._emit_tile_loops()
