@@ -12,8 +12,9 @@ LOOPS := tests/backends/loops
 NUMBA := tests/backends/numba
 WINDOWS_TESTS := $(LOOPS) $(NUMBA) tests/ofg/test_aliasing.py tests/distributions/test_logprob.py \
 	-k 'not (random or unrolling or other_processors or under_64_kb)'
-ARM_TESTS := $(LOOPS) $(NUMBA)/test_loops.py $(NUMBA)/test_regions.py $(NUMBA)/test_user_ops.py -m 'not slow' \
-	-k 'four_ulp or launcher or one_pass or each_reduction or repeated or vector_instructions or stays_in_the_loop'
+ARM_TESTS := $(LOOPS)/test_elementary.py $(LOOPS)/test_launcher.py $(LOOPS)/test_vector_forms.py \
+	$(NUMBA)/test_loops.py $(NUMBA)/test_regions.py $(NUMBA)/test_user_ops.py -m 'not slow' \
+	-k 'elementary or launcher or forms or one_pass or reduction or repeated or vector_instr or in_the_loop or own_instance'
 
 .PHONY: test-windows test-arm
 

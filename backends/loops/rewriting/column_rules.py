@@ -281,16 +281,14 @@ def _product(node: Apply, widths: Widths, tuning: Tuning) -> Rule | None:
     for axis, tall, small in [(1, left, right), (0, right, left)]:
         width, count = _width(tall, axis, small.type.shape[1 - axis], tuning), small.type.shape[axis]
         if width and count and count <= tuning.max_columns:
-            build = partial(_combinations, axis, tall, small, width, dtype)
-            return (
-                Rule(build, 2 * width * count, mixes=True) if _beats_blas(tall, width, count, dtype, tuning) else None
-            )
+            if not _beats_blas(tall, width, count, dtype, tuning):
+                return None
+            return Rule(partial(_combinations, axis, tall, small, width, dtype), 2 * width * count, mixes=True)
     n_rows, n_columns = _width(left, 0, widths.get((left, 0)), tuning), _width(right, 1, widths.get((right, 1)), tuning)
     if not (n_rows and n_columns):
         return None
-    if not _beats_blas(
-        left if n_rows > n_columns else right, max(n_rows, n_columns), min(n_rows, n_columns), dtype, tuning
-    ):
+    wider = left if n_rows > n_columns else right
+    if not _beats_blas(wider, max(n_rows, n_columns), min(n_rows, n_columns), dtype, tuning):
         return None
 
     def contract(graph: Unrolled) -> list[Variable]:

@@ -33,7 +33,9 @@ class Target:
 
     def machine(self) -> Any:
         """A new LLVM target machine. Numba's large code model would cost loops with many constants up to 25%."""
-        return llvm.Target.from_triple(self.triple).create_target_machine(
+        # On Windows too objects are ELF, as Numba's are. COFF shares constants between objects, which may be far apart.
+        triple = self.triple + "-elf" * ("windows" in self.triple)
+        return llvm.Target.from_triple(triple).create_target_machine(
             self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True
         )
 

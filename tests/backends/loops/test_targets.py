@@ -1,7 +1,6 @@
 """Kernels for the processors and systems that the suite may not be running on."""
 
 import functools
-import os
 import re
 
 import llvmlite.binding as llvm
@@ -19,7 +18,7 @@ from tests.support import run_python
 AVX512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f")
 # For each: the target, the start of its object files, and a fused multiply-add on its widest vectors.
 TARGETS = {
-    "windows": (Target("x86_64-pc-windows-msvc-elf", "haswell", "+avx,+avx2,+fma"), b"\x7fELF", r"vfmadd\d+pd.*ymm"),
+    "windows": (Target("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma"), b"\x7fELF", r"vfmadd\d+pd.*ymm"),
     "apple silicon": (Target("arm64-apple-darwin", "apple-m1", "+neon"), b"\xcf\xfa\xed\xfe", r"fmla\.2d"),
     "arm linux": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), b"\x7fELF", r"fmla\s+v\d+\.2d"),
     "avx-512": (AVX512, b"\x7fELF", r"vfmadd\d+pd.*zmm"),
@@ -49,8 +48,6 @@ def varied_plans():
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_verify_and_assemble_and_need_only_the_c_library(name):
-    if name == "apple silicon" and os.name == "nt":
-        pytest.skip("On Windows, llvmlite makes every JIT target ELF.")
     target, magic, instruction = TARGETS[name]
     modules = [optimized_module(plan, "kernel", target) for plan in varied_plans()]
     needed = {f.name for module in modules for f in module.functions if f.is_declaration and "llvm." not in f.name}

@@ -85,12 +85,13 @@ def check(seed, extra=None):
     pool = [pt.tanh(inputs[0]) * inputs[1], *inputs]
     # An extreme's gradient jumps at ties, which the other precision would break differently.
     reductions = REDUCTIONS if dtype == "float64" else REDUCTIONS[:2]
+    squash = pt.tanh if dtype == "float64" else pt.arctan  # near 1, the slope 1 - tanh**2 has few digits in float32
     for kind in rng.random(pick([2, 4, 6])):
         a, b = pool[0], pick(pool)
         if kind < 0.25:
             reduce = pick(reductions)
             terms = inputs[0] if reduce in (pt.max, pt.min) else a
-            pool.append(pt.tanh(reduce(terms, some_axes(), keepdims=True) / 10))
+            pool.append(squash(reduce(terms, some_axes(), keepdims=True) / 10))
             pool.insert(0, pick(BINARY)(a, pool[-1]))
         elif kind < 0.55:
             pool.insert(0, pick(MOVES)(a.swapaxes(0, axis), b.swapaxes(0, axis), at).swapaxes(0, axis))
