@@ -11,7 +11,7 @@ PYTEST := -m pytest -p no:cacheprovider
 LOOPS := tests/backends/loops
 NUMBA := tests/backends/numba
 WINDOWS_TESTS := $(LOOPS) $(NUMBA) tests/ofg/test_aliasing.py tests/distributions/test_logprob.py \
-	-k 'not (random or unrolling or other_processors or under_64_kb)'
+	-k 'not other_processors'
 ARM_TESTS := $(LOOPS)/test_elementary.py $(LOOPS)/test_launcher.py $(LOOPS)/test_vector_forms.py \
 	$(NUMBA)/test_loops.py $(NUMBA)/test_regions.py $(NUMBA)/test_user_ops.py -m 'not slow' \
 	-k 'elementary or launcher or forms or one_pass or reduction or repeated or vector_instr or in_the_loop or own_instance'

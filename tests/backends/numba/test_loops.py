@@ -29,7 +29,7 @@ def test_value_and_gradient_are_one_loop_of_vector_instructions():
     (region,) = ops_of(defective_circuits.compile_value_and_gradient(defective_circuits.log_likelihood))
     assert [len(nest.dims) for nest in plan_for_host(region).nests] == [0, 1, 0]
     module = cache.optimized_module(plan_for_host(region), "kernel", host_target())
-    assert len(re.findall(r"(fmul|fadd|call) <(4|8|16) x double>", str(module))) > 50
+    assert len(re.findall(r"(fmul|fadd|call) <(4|8|16|32) x double>", str(module))) > 50
     assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", host_target().machine().emit_assembly(module))
 
 
