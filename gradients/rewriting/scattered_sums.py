@@ -23,7 +23,7 @@ def sum_without_scatter(fgraph: FunctionGraph, node: Apply) -> list[Variable] | 
         return None
     if not isinstance(index, Constant) or index.type.dtype == "bool" or {base.dtype, values.dtype} != {"float64"}:
         return None
-    # Whatever the scatter would have refused, it must stay to refuse.
+    # The scatter stays unless it is certain not to raise.
     if (base.ndim, index.type.ndim, values.ndim) != (1, 1, 1) or base.type.shape[0] is None:
         return None
     is_inside = (index.data >= -base.type.shape[0]) & (index.data < base.type.shape[0])

@@ -18,7 +18,7 @@ _AFTER_STABILIZE = 1.53
 class Compilation:
     def __init__(self, fgraph: FunctionGraph) -> None:
         self.fgraph, mode = fgraph, compat.get_active_mode(fgraph)
-        # Inner graphs inherit the mode. Modes are shared between functions, so we ride on a copy.
+        # Inner graphs inherit the mode. Modes are shared between functions, so ours is a marked copy.
         self.mode = object.__new__(type(mode))
         self.mode.__dict__.update(mode.__dict__, ofg_compilation=self)
         self.memo: dict[Any, Any] = {}  # for what a pass works out once for the whole function

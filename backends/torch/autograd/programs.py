@@ -78,7 +78,7 @@ class SharedPass:
 
 
 class Program:
-    """Sets of inputs and of outputs are bit masks, as in `ofg.links`."""
+    """Sets of inputs and of outputs are bit masks, as in `ofg.autodiff.links`."""
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
@@ -148,7 +148,7 @@ class Program:
 
 
 def _is_worth_storing(variable: Any) -> bool:
-    """Not a view or a broadcast, which cost nothing to make again, nor a size, which must stay on the host."""
+    """Whether to keep it for the backward pass. Views and broadcasts are free to redo, and sizes stay on the host."""
     op = variable.owner.op
     if op.view_map or isinstance(op, Alloc) or all(isinstance(x, Constant) for x in variable.owner.inputs):
         return False

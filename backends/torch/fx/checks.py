@@ -73,7 +73,7 @@ def require(builder: Builder, holds: Any, kind: type[Exception], message: str, *
         elif fx.experimental.symbolic_shapes.guard_or_true(holds):
             torch._check(holds)
         else:
-            # Had this raised in the ordinary way, Dynamo would never compile the function again.
+            # After an ordinary `raise` here, Dynamo would never compile the function again.
             with torch._dynamo.error_on_graph_break(True):
                 torch._dynamo.graph_break()
 

@@ -16,7 +16,7 @@ from ofg.backends.torch.lowerings.marker import LoweredByOfg
 from ofg.graph.rebuilding import replace_outputs
 from ofg.rewriting import compilation
 
-# The middle two keep an untaken branch from running, and a scan from storing steps that nobody reads.
+# `lazy_ifelse` keeps an untaken branch from running, and `scan_save_mem` a scan from storing steps that nobody reads.
 REWRITES = RewriteDatabaseQuery(include=["fast_run", "lazy_ifelse", "scan_save_mem_no_prealloc", "ofg_torch_sharing"])
 
 

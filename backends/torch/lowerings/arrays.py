@@ -46,7 +46,7 @@ def _require_nonnegative(builder: Builder, sizes: list[Any]) -> None:
             require(builder, builder.compute(operator.ge, size, 0), ValueError, "The size {} is negative.", size)
 
 
-# No lowering writes to its operands, and results are copied where they must be, so even a copy is nothing here.
+# No lowering writes to its operands, and results are copied where needed, so even a copy lowers to an identity.
 @lowers(LoweredByOfg)
 @lowers(TypeCastingOp, DeepCopyOp, basic.TensorFromScalar, basic.ScalarFromTensor, extra_ops.CpuContiguous)
 def _same(builder: Builder, node: Apply, x: Variable) -> Any:

@@ -18,7 +18,7 @@ def _round_half_away(x: Any) -> Any:
 
 
 def _unless_by_zero(divide: Callable[..., Any]) -> Callable[..., Any]:
-    """NumPy gives 0 where Torch raises, or, compiled, ends the process."""
+    """For a divisor of 0, NumPy gives 0. Torch raises or, when compiled, ends the process."""
     return lambda x, y: divide(x, y.masked_fill(y == 0, 1)).masked_fill(y == 0, 0)
 
 
@@ -85,7 +85,7 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Imag: torch.imag,
     ps.Conj: lambda x: x.conj_physical(),
     ps.Sigmoid: torch.sigmoid,
-    # Above the threshold the result is x, which by default comes too soon for float64.
+    # Torch returns x itself above a threshold, whose default is too low for float64.
     ps.Softplus: lambda x: torch.nn.functional.softplus(x, threshold=40),
     ps.Log1mexp: log1mexp,
     ps.Erfc: torch.erfc,

@@ -59,7 +59,7 @@ def pick(x: Tensor, axes: list[int], arrays: list[Tensor]) -> Tensor:
 
 
 def _is_direct(indices: Tensor, length: int) -> bool:
-    """Whether there are enough for Torch's kernels for one vector of indices to pay, and none that those refuse."""
+    """Whether Torch's fast kernels for one index vector apply: there are many indices, and none that they refuse."""
     if len(indices) < _MANY_INDICES:
         return False
     lowest, highest = indices.aminmax()

@@ -44,7 +44,7 @@ def iterate(
                 result[targets] = final
             is_running[stopped] = False
             n_running -= len(stopped)
-            # Stopped elements ride along until dropping them pays for the copy.
+            # Finished elements stay in the arrays until there are enough of them to repay a copy.
             if 0 < n_running < 0.75 * len(places):
                 limit, places, is_running, *operands = keep(
                     [limit, places, is_running, *operands], is_running.nonzero()[:, 0]

@@ -103,7 +103,7 @@ def lifted(constant: torch.Tensor) -> torch.Tensor:
 
 
 def is_tracing() -> bool:
-    """Whether either stage of Torch's compiler, or another of its tracers, is watching."""
+    """Whether either stage of Torch's compiler, or another of its tracers, is active."""
     return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
