@@ -36,6 +36,7 @@ MOVED = {
     "ofg.gradients.tails": "ofg.gradients.likelihoods.tails",
     "ofg.gradients.families": "ofg.gradients.likelihoods.families",
     "ofg.gradients.mixture": "ofg.gradients.likelihoods.mixture",
+    "ofg.backends.torch.linker": "ofg.backends.torch.link.linker",
     "ofg.backends.torch.function": "ofg.backends.torch.autograd.function",
 }
 

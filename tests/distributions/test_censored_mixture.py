@@ -87,7 +87,6 @@ def test_each_backend_with_data_that_can_change(mode):
     check("both tails underflow", mode=mode, data=lambda values: pm.Data("rows", np.array(values, float)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["CVM"])
 def test_the_c_backend(mode):
     value = logp_and_gradient(lambda t: ours([1.0], pm.Gamma.dist(t, 1), upper=900, observed=[900]), [1.0], mode)
