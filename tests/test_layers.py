@@ -73,6 +73,7 @@ def test_no_files_import_each_other():
 def test_importing_ofg_and_planning_a_region_load_no_backend():
     code = """
         import sys, ofg, pytensor.tensor as pt
+        assert "ofg.backends.loops" not in sys.modules
         from pytensor.graph.fg import FunctionGraph
         from ofg.backends.loops.fusion.region import fuse_regions
         from ofg.backends.loops.ir import printer, tuning

@@ -3,7 +3,6 @@
 from pytensor.compile import Function
 from pytensor.link.numba.linker import NumbaLinker
 
-from ofg.backends.loops.fusion.report import describe
 from ofg.rewriting import compilation
 
 
@@ -22,6 +21,8 @@ def explain(function: Function) -> str:
         return Explanation(f"Nothing is fused: regions are made for Numba, and this uses {type(linker).__name__}.")
     if not compilation.was_applied(fgraph):
         return Explanation("Nothing is fused: the function holds no ofg op, and was not compiled under ofg.enable().")
-    from ofg.backends.loops.simd.target import host_target  # which loads Numba
+    # Not at the top, or `import ofg` would load the planner and Numba.
+    from ofg.backends.loops.fusion.report import describe
+    from ofg.backends.loops.simd.target import host_target
 
     return Explanation("\n".join(describe(fgraph, host_target().tuning)))

@@ -10,7 +10,6 @@ from llvmlite import ir
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.streams import Segment
-from ofg.backends.loops.ir.op_traits import has_vector_form
 from ofg.backends.loops.ir.plan import Compute, Constant, Extract, Load, LoopNest, Signature, Step
 from ofg.backends.loops.simd import elementary
 from ofg.backends.loops.simd.builder import CELL, WORD, Int, Integer, as_value
@@ -82,8 +81,10 @@ class Arithmetic:
                     values.append(elementary.inverse_root_cubed(values[base].astype(step.dtype)))
                 case Compute(_, positions):
                     signature, operands = self.nest.signature(step), [values[i] for i in positions]
-                    form = dividers.get(position) or (has_vector_form(*signature) and vector_form(*signature))
-                    values.append(form(*operands) if form else self._call_by_lane(signature, operands, n_valid))
+                    if signature in self.frame.lane_functions:
+                        values.append(self._call_by_lane(signature, operands, n_valid))
+                    else:
+                        values.append((dividers.get(position) or vector_form(*signature))(*operands))
         return values
 
     def _call_by_lane(self, signature: Signature, operands: Sequence[Vector], n_valid: Integer) -> Vector:

@@ -37,7 +37,7 @@ def has_vector_form(op: Any, operand_dtypes: Sequence[str], result_dtype: str) -
         return all(has_vector_form(node.op, *dtypes_of(node)) for node in op.fgraph.apply_nodes)
     if kind in PREDICATES:  # no dtype holds both int64 and uint64 exactly
         return "f" in kinds or np.result_type(*operand_dtypes).kind != "f"
-    result = np.dtype(result_dtype or bool).kind
+    result = np.dtype(result_dtype).kind
     if result in "iu" and "f" in kinds:  # LLVM leaves the conversion of NaN to an integer undefined
         return kind in SELECTIONS
     if kind in _ON_FLOATS:
