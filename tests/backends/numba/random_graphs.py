@@ -137,10 +137,10 @@ def check(seed, extra=None):
         copies = [array.copy() for array in arrays]
         expected, initial = outcome(theirs, copies, held.copy()), held.copy()
         results = outcome(ours, arrays, held)
-        if expected is None:  # the last or the largest of nothing
-            assert 0 in shape
-            # Stock's rewrites may find that nothing needs it. If they do not, ofg has to raise too.
-            expected = results and outcome(compiled(outputs, extras[1], REWRITTEN), copies, initial)
+        assert expected is not None or 0 in shape  # the last or the largest of nothing
+        if 0 in shape and results is not None and (expected is None or _count_nans(results) > _count_nans(expected)):
+            # Stock's rewrites may drop a read of nothing, or move a mean of nothing out of a sum. ofg may do no more.
+            expected = outcome(compiled(outputs, extras[1], REWRITTEN), copies, initial)
         assert (results is None) == (expected is None), f"{seed=} {shape=}"
         if results is None:
             continue
@@ -151,8 +151,6 @@ def check(seed, extra=None):
             if wanted is expected[-2] and not wanted.size and not got.size:
                 continue  # a scan over no rows cannot tell their shape
             assert got.shape == wanted.shape, label
-            if 0 in shape and got.dtype.kind == "f":
-                got = np.where(np.isnan(got), wanted, got)  # stock's rewrites move a mean of nothing out of a sum
             own = tolerance * (got.dtype.kind == "f")
             scale = np.abs(np.nan_to_num(wanted)).max(initial=1)
             assert_allclose(got, wanted, rtol=own, atol=own * scale, err_msg=label)
@@ -160,6 +158,10 @@ def check(seed, extra=None):
             if not (updates and np.may_share_memory(array, held)):
                 assert_array_equal(array, copy, err_msg=f"{seed=} {shape=}")
             assert not any(np.shares_memory(result, array) for result in results[:-1])
+
+
+def _count_nans(arrays):
+    return sum(np.isnan(array).sum() for array in arrays)
 
 
 def _compile_for_any_layout(function):
