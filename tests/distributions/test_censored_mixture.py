@@ -75,7 +75,7 @@ def check(case, spelling=ours, mode=REWRITTEN, data=np.array):
     assert_allclose(logp_and_gradient(add_likelihood, point, mode), wanted, rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("case", HARD)
 def test_value_and_gradient_in_the_far_tails(case):
     check(case)

@@ -58,7 +58,7 @@ VARIANTS = {
 pytestmark = pytest.mark.filterwarnings("error::ofg.testing.UncheckedWarning")
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", OPS)
 def test_on_each_backend(name, ofg_backend):
     if ofg_backend == "c" and name not in ("logaddexp", "chain of indices", "piecewise"):
@@ -83,7 +83,7 @@ def test_a_batch_has_the_gradients_of_its_members(name):
     assert_allclose(got, [evaluate(grad(cost, x), {x: point}) for point in points], atol=1e-14)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant(name):
     assert check_op(*VARIANTS[name]).checked

@@ -41,6 +41,7 @@ def rounding(form="pullback", **options):
     return OpFromGraph([x, y], [pt.round(disconnected_grad(x)) + y], **FORMS[form], **options)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("form", FORMS)
 @each_inline
 def test_any_form_of_rule_gives_every_route(form, inline):

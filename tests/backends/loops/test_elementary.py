@@ -59,6 +59,7 @@ def assert_same_ieee(got, expected):
     assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
 
 
+@pytest.mark.sampled(3)
 @each_dtype
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_error_is_within_four_ulp(name, dtype):

@@ -45,6 +45,7 @@ ONE_PASS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ONE_PASS)
 def test_value_and_gradient_take_one_pass_and_no_temporary(name):
     inputs, value = ONE_PASS[name]()

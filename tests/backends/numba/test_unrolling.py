@@ -107,6 +107,7 @@ def test_a_softmax_regression_is_one_loop_over_rows(has_constant_data):
         assert_allclose(got, expected, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_matrix_of_unknown_shape_takes_its_width_from_the_other_factor():
     X, B, weights = pt.dmatrix(), pt.matrix(shape=(3, 2)), rng.normal(size=(3, 2))
     value = pt.softplus(X @ B).sum()

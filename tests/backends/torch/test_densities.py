@@ -34,7 +34,7 @@ WITHOUT_CDF = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("name", DISTRIBUTIONS | WITHOUT_CDF)
 def test_value_and_gradient_match_python(name):
     make, points = (DISTRIBUTIONS | WITHOUT_CDF)[name]

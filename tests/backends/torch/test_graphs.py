@@ -42,7 +42,7 @@ def test_the_graphs_reach_every_lowering_but_these():
     assert {kind.__name__ for kind in tables.LOWERINGS.keys() - reached} == made_by_rewrites | others
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(30)
 @pytest.mark.parametrize("name", STATIC)
 def test_it_matches_python_and_compiles_whole_at_most_twice_over_ten_sizes(name):
     function, reference, arguments = prepare(name)

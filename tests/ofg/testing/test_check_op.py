@@ -16,6 +16,7 @@ CONSISTENCY = [name for name in CHECKS if name not in ("finite_differences", "pa
 pytestmark = pytest.mark.filterwarnings("error::ofg.testing.UncheckedWarning")
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_and_located(name):
     op, arrays, fields = FAULTS[name]
@@ -31,7 +32,7 @@ def test_the_op_that_the_faults_are_planted_in_is_sound():
     assert report.unavailable == report.unchecked == []
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_stock_op_raises_no_alarm(name):
     assert any(entry.startswith("reverse over reverse") for entry in check(name, seed=0).checked)
