@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import pytensor
 import pytensor.tensor as pt
 import torch
 from pytensor.compile.builders import OpFromGraph
@@ -23,12 +24,31 @@ def twice_masked(where, condition, if_true, if_false, x, *others):
     return where(condition, if_true(where(condition, x, 1.0), *others), if_false(x, *others))
 
 
+def pytensor_scan(step, states, sequence):
+    """`step(row, *states)` gives the new states, and then anything else to collect. Each comes back for every step."""
+    n_results = len(step(sequence[0], *states))
+    traces = pytensor.scan(step, [sequence], [*states, *[None] * (n_results - len(states))], return_updates=False)
+    return traces if n_results > 1 else [traces]
+
+
+def jax_scan(step, states, sequence):
+    def carrying(states, row):
+        results = step(row, *states)
+        return list(results[: len(states)]), results
+
+    return jax.lax.scan(carrying, list(states), sequence)[1]
+
+
 def in_pytensor(functions, **own):
     """`functions` is stock's module or ofg, which share these names."""
     return library(
         pt,
         **{name: getattr(pt, name) for name in ("softplus", "erf", "gammaln")},
         amax=pt.max,
+        scan=pytensor_scan,
+        stack=pt.stack,
+        diagonal=pt.diagonal,
+        linalg=pt.linalg,
         logsumexp=functions.logsumexp,
         logaddexp=functions.logaddexp,
         quarters=lambda x: functions.split(x, [x.shape[0] // 4] * 4),
@@ -77,6 +97,13 @@ JAX = library(
     erf=jax.lax.erf,
     gammaln=jax.lax.lgamma,
     amax=jnp.max,
+    scan=jax_scan,
+    stack=jnp.stack,
+    diagonal=jnp.diagonal,
+    linalg=SimpleNamespace(
+        cholesky=jnp.linalg.cholesky,
+        **{name: getattr(jax.scipy.linalg, name) for name in ("cho_solve", "solve_triangular", "solve")},
+    ),
     quarters=lambda x: jnp.split(x, 4),
     add_at=lambda x, positions, y: x.at[positions].add(y),
     set_odd=lambda x, y: x.at[1::2].set(y),

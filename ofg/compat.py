@@ -19,10 +19,11 @@ from pytensor.graph.rewriting.basic import (
     dfs_rewriter,
     get_active_mode,
 )
+from pytensor.tensor.blockwise import OpWithCoreShape
 from pytensor.tensor.rewriting.ofg import inline_symbolic_for_fusion
 from pytensor.tensor.rewriting.subtensor import _advanced_indices_jointly_unique as indices_are_unique
 
-__all__ = ["FinalizedOpFromGraph", "get_active_mode", "indices_are_unique", "vectorize_node"]
+__all__ = ["FinalizedOpFromGraph", "OpWithCoreShape", "get_active_mode", "indices_are_unique", "vectorize_node"]
 
 
 def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable], nodes: Sequence[Apply]) -> Any:
@@ -37,6 +38,12 @@ def inner_graph(op: Any) -> FrozenFunctionGraph | None:
 
 def with_inner_graph(op: Any, fgraph: FunctionGraph) -> Op:
     return op.clone_with_inner_graph(fgraph)
+
+
+def core_node(node: Apply) -> Apply:
+    """What a Blockwise applies to each row, on new variables."""
+    op: Any = node.op
+    return op._create_dummy_core_node(node.inputs)
 
 
 def set_active_mode(fgraph: Any, mode: Mode) -> None:
@@ -62,4 +69,8 @@ def finish_inner_graph(inner: FunctionGraph, mode: Mode, rewriter: GraphRewriter
 def open_fusible_stock_ops(fgraph: FunctionGraph) -> None:
     """Write out softmax and the like, as stock does just before its own fusion."""
     dfs_rewriter(inline_symbolic_for_fusion).rewrite(fgraph)
+    merge(fgraph)
+
+
+def merge(fgraph: FunctionGraph) -> None:
     MergeOptimizer().rewrite(fgraph)

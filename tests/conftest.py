@@ -56,7 +56,7 @@ def source_lines_only_where_they_are_tested(request):
     """Recording where each variable was made is much of the cost of building a graph."""
     import pytensor
 
-    wanted = {"backends", "distributions", "gradients"}.isdisjoint(
+    wanted = request.node.get_closest_marker("source_lines") or {"backends", "distributions", "gradients"}.isdisjoint(
         request.path.relative_to(request.config.rootpath).parts
     )
     with pytensor.config.change_flags(traceback__limit=pytensor.config.traceback__limit if wanted else 0):

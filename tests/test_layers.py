@@ -9,7 +9,11 @@ import pytest
 from ofg.moved import MOVED
 from tests.support import ROOT, run_python
 
-LOOPS = [f"backends/loops/{name}" for name in ("ir", "lowering", "rewriting", "fusion", "simd", "codegen", "runtime")]
+PLANNING = [
+    f"backends/loops/{name}" for name in ("ir", "lowering", "lowering/readers", "planning", "rewriting", "fusion")
+]
+EMITTING = [f"backends/loops/{name}" for name in ("simd", "codegen", "runtime")]
+LOOPS = PLANNING + EMITTING
 TORCH = [f"backends/torch/{name}" for name in ("runtime", "fx", "lowerings", "link", "autograd")]
 CORE = ["ofg", *(f"ofg/{name}" for name in ("graph", "autodiff", "composite", "rewriting", "testing"))]
 SHARED = [*CORE, "gradients", "gradients/likelihoods", "gradients/rewriting"]
@@ -23,8 +27,8 @@ ORDERS = [
 ENTRY_POINTS = {"ofg/__init__.py", "gradients/__init__.py"}
 ONLY_IN = {
     "pymc": ["distributions"],
-    "llvmlite": [*LOOPS[4:], "backends/numba"],
-    "numba": [*LOOPS[4:], "backends/numba"],
+    "llvmlite": [*EMITTING, "backends/numba"],
+    "numba": [*EMITTING, "backends/numba"],
     "torch": TORCH,
     "jax": ["backends"],
 }

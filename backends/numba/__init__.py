@@ -28,7 +28,6 @@ class _Pass(GraphRewriter):
 
 register_pass("ofg_loops", _Pass("numba.calling:fuse_for_this_machine"), "fast_run", "fusion")
 register_pass("ofg_bounds", _Pass("loops.rewriting.bounds:guard_lookups"), "minimum_compile")
-register_pass("ofg_computed_writes", _Pass("numba.computed_writes:fuse_writes"), "fast_run", "fusion", "inplace")
-register_pass("ofg_substitutes", _Pass("numba.substitutes:substitute_ops"), "fast_run")
-for _module in ("calling", "unalias", "view_writes"):
+register_pass("ofg_regions_in_place", _Pass("loops.fusion.in_place:overwrite_arguments"), "fast_run", "inplace")
+for _module in ("calling", "unalias"):
     import_after("pytensor.link.numba.dispatch", f"{__name__}.{_module}")

@@ -1,6 +1,5 @@
 """PyTensor's own Numba code for a scalar op, for use inside a loop of ours."""
 
-import inspect
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import pytensor.scalar as ps
 from pytensor import config
 from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
-
-from ofg.backends.numba.source import compile_source
 
 
 def lane_function(op: ps.ScalarOp, dtypes: Sequence[str]) -> tuple[Any, str | None]:
@@ -23,9 +20,4 @@ def _jitted(op: ps.ScalarOp, dtypes: tuple[str, ...], fastmath: bool) -> tuple[A
     node = op.make_node(*(ps.get_scalar_type(dtype)() for dtype in dtypes))
     function, key = numba_funcify_and_cache_key(op, node=node)
     # Stock's key has only the op's class, though its code calls whichever function the instance names.
-    key = key and f"{key} {getattr(op, 'nfunc_spec', None)}"
-    if inspect.getfullargspec(inspect.unwrap(function)).varargs is None:
-        return function, key
-    # An op that runs in object mode takes `*inputs`, which only Numba's own calls know how to pack.
-    call = f"return function({', '.join(f'a{position}' for position in range(len(dtypes)))})"
-    return compile_source("by_position", len(dtypes), [call], function=function)[0], key
+    return function, key and f"{key} {getattr(op, 'nfunc_spec', None)}"

@@ -15,6 +15,11 @@ class UnionFind[T: Hashable]:
             member = self._parents[member]
         return member
 
+    def copy(self) -> "UnionFind[T]":
+        twin = UnionFind[T]()
+        twin._parents = dict(self._parents)
+        return twin
+
     def merge(self, member: T, into: T) -> None:
         member, into = self.find(member), self.find(into)
         if member != into:

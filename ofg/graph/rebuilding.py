@@ -1,6 +1,7 @@
 """Small operations on PyTensor graphs that the rest of the core shares."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, cast
@@ -181,6 +182,11 @@ def source_line(variable: Variable) -> str | None:
     """Where the user's code made this variable, as `file:line`."""
     for stack in getattr(variable.tag, "trace", ()):
         for filename, line, *_ in reversed(stack):
-            if not any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+            if not _is_library(filename):
                 return f"{filename}:{line}"
     return None
+
+
+@cache
+def _is_library(filename: str) -> bool:
+    return any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)

@@ -5,6 +5,7 @@ before an update lands. Ours fuse and reorder reads and writes, so they need the
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ofg.rewriting.positions import register_pass
 
 
 class Unalias(Op):
-    """The first input, or a copy if it may share memory with any of the others."""
+    """The first input, or a copy if it may share memory with the second."""
 
     __props__ = ()
     view_map = {0: [0]}  # noqa: RUF012
@@ -29,8 +30,7 @@ class Unalias(Op):
         return Apply(self, inputs, [placeholder(inputs[0])])
 
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: list[Any]) -> None:
-        array, *others = inputs
-        output_storage[0][0] = array.copy() if any(np.may_share_memory(array, other) for other in others) else array
+        output_storage[0][0] = inputs[0].copy() if np.may_share_memory(*inputs) else inputs[0]
 
 
 class SeparateArguments(GraphRewriter):
@@ -43,7 +43,7 @@ class SeparateArguments(GraphRewriter):
         overwritten = [array for array in arrays if fgraph.has_destroyers([array])]
         for array in arrays if overwritten else ():
             if array not in overwritten:
-                _redirect_readers(fgraph, array, Unalias()(array, *overwritten))
+                _redirect_readers(fgraph, array, reduce(Unalias(), overwritten, array))
 
 
 def _redirect_readers(fgraph: FunctionGraph, old: Variable, new: Any) -> None:

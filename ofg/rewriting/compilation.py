@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import Any
 
+from pytensor.compile.mode import get_mode
+from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.link.basic import JITLinker
@@ -11,6 +13,7 @@ from pytensor.link.numba.linker import NumbaLinker
 from ofg import compat
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import placeholder
+from ofg.rewriting.positions import POSITIONS
 
 _AFTER_STABILIZE = 1.53
 
@@ -23,6 +26,7 @@ class Compilation:
         self.mode.__dict__.update(mode.__dict__, ofg_compilation=self)
         self.memo: dict[Any, Any] = {}  # for what a pass works out once for the whole function
         self._stabilized: dict[Body, Body] = {}
+        self._origins: dict[int, tuple[Any, str]] = {}
 
     @cached_property
     def _rewriters(self) -> tuple[GraphRewriter, GraphRewriter]:
@@ -38,6 +42,26 @@ class Compilation:
             result = Body(inner.inputs, inner.outputs)
             self._stabilized[body] = self._stabilized[result] = result
         return self._stabilized[body]
+
+    def rewrite_before(self, name: str, inner: FunctionGraph, own_mode: Any = None) -> None:
+        """Apply the rewrites that come before this pass to an inner graph, which may have a mode of its own."""
+        if (key := (name, own_mode)) not in self.memo:
+            linker, mode = self.mode.linker, self.mode
+            if own_mode is not None:
+                mode = get_mode(own_mode).including(*linker.required_rewrites).excluding(*linker.incompatible_rewrites)
+            self.memo[key] = compat.split_rewriter(mode, POSITIONS[name])[0]
+        compat.set_active_mode(inner, self.mode)
+        self.memo[key].rewrite(inner)
+
+    def note_opened(self, name: str, body: Body) -> None:
+        """Rewrites hand a variable's stack traces on to what replaces it, so these tell where it came from."""
+        stacks = (stack for node in body.nodes for stack in getattr(node.outputs[0].tag, "trace", ()))
+        for stack in stacks:
+            self._origins.setdefault(id(stack), (stack, name))
+
+    def opened_ops(self, variable: Variable) -> list[str]:
+        stacks = getattr(variable.tag, "trace", ())
+        return [self._origins[id(stack)][1] for stack in stacks if id(stack) in self._origins]
 
     def finish(self, inner: FunctionGraph) -> None:
         """Apply the mode's remaining rewrites to a graph made from stabilized bodies."""
@@ -65,7 +89,8 @@ def was_applied(fgraph: FunctionGraph) -> bool:
     return hasattr(fgraph, "had_ofg_passes")
 
 
-def begin(fgraph: Any) -> None:
+def begin(fgraph: Any) -> Compilation:
     fgraph.had_ofg_passes = True
-    if current(fgraph) is None:
-        compat.set_active_mode(fgraph, Compilation(fgraph).mode)
+    state = current(fgraph) or Compilation(fgraph)
+    compat.set_active_mode(fgraph, state.mode)
+    return state

@@ -75,10 +75,16 @@ def _keep_safe_calls(outputs: list[Variable], repeated: set[OpFromGraph]) -> lis
     return replay(nodes, outputs, {}, remake)
 
 
+def _note_ops(state: compilation.Compilation, fgraph: FunctionGraph) -> None:
+    ops = dict.fromkeys(node.op for node in fgraph.toposort() if isinstance(node.op, OpFromGraph))
+    for op in (op for op in ops if op.name):
+        state.note_opened(op.name, op.body)
+
+
 class InlineOps(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
         if _holds_ofg_op(fgraph):
-            compilation.begin(fgraph)
+            _note_ops(compilation.begin(fgraph), fgraph)
             _open_ops(fgraph)
         elif is_enabled():
             compilation.begin(fgraph)

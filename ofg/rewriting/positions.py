@@ -14,6 +14,7 @@ POSITIONS = {
     "ofg_choose_rows": -0.015,  # once the linker is known, and before stock's inlining
     "ofg_track_lengths": 0.01,  # after the first merge, and before shapes become arithmetic
     "ofg_seal_writes": 0.02,  # before the rewrites that assume that no index repeats
+    "ofg_keep_initial_rows_out": 1.6115,  # just before stock shortens a scan's buffer
     "ofg_cap_result_rows": 1.613,  # straight after stock shortens a scan's buffer
     "ofg_unseal_writes": 3.4,  # after the rewrites that assume that no index repeats
     "ofg_one_buffer": 3.5,  # after stock has merged what writes it can
@@ -23,9 +24,8 @@ POSITIONS = {
     "ofg_bounds": 48.96,  # before stock fuses lookups into its loops
     "ofg_forget_lengths": 48.97,  # once regions are chosen
     "ofg_write_in_place": 50.1,  # with stock's in-place rewrites
-    "ofg_computed_writes": 99,  # once it is settled which writes are in place
+    "ofg_regions_in_place": 50.1,  # likewise
     "ofg_torch": 99,  # so late that nothing removes its mark
-    "ofg_substitutes": 100.5,  # once stock has finished each scan's step, and has no more use for its own classes
     "ofg_unalias": 100.6,  # once all in-place work is settled
 }
 

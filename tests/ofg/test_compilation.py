@@ -140,7 +140,7 @@ def test_by_default_no_call_is_kept_between_a_function_and_the_one_that_it_cance
 def test_a_kept_call_gets_loops():
     out = OpFromGraph([x], [pt.exp(x).sum()], inline=False)(x)
     (call,) = calls_of(compile_graph([x], out, "NUMBA"))
-    assert [str(node.op) for node in call.fgraph.apply_nodes] == ["Region"]
+    assert [str(node.op) for node in call.fgraph.apply_nodes] == ["Region{Sum, Exp}"]
     assert not loops_of(compile_graph([x], out, "NUMBA"))
 
 

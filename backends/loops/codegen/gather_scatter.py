@@ -9,7 +9,6 @@ import numpy as np
 
 from ofg.backends.loops.codegen.reductions import COMBINE
 from ofg.backends.loops.codegen.streams import Indexing, Reader, Segment
-from ofg.backends.loops.ir.plan import ErrorCode
 from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer
 from ofg.backends.loops.simd.vectors import MutableVector, Vector, where
 
@@ -29,14 +28,14 @@ def checked_positions(indexing: Indexing, n: Integer, capacity: int) -> Int:
                 index = index + where(index < 0, lengths, 0)
             signs.set(signs.get() | index | (lengths - 1 - index))
             index.store(positions + i * CELL)
-        return code.select((signs.get() < 0).any(), ErrorCode.INDEX.status, 0)
+        return code.select((signs.get() < 0).any(), 1, 0)
 
     positions, source = (
         lanes.code.scratch.take(capacity * CELL),
         Reader(segment, n, capacity, may_broadcast=False).address,
     )
     name = f"positions_{segment.dtype.name}_{lanes.width}"
-    segment.stop_unless_zero(lanes.code.call_shared(name, define, positions, source, n, indexing.length))
+    indexing.fail_if(lanes.code.call_shared(name, define, positions, source, n, indexing.length) != 0)
     return positions
 
 

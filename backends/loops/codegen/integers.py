@@ -1,58 +1,42 @@
-"""Emit a plan's lengths and positions, and its checks on them. Slices have Python's meaning."""
+"""Emit a plan's lengths and positions, with the meaning that `sizes.py` gives them."""
 
-from collections import defaultdict
+import operator
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from ofg.backends.loops.codegen.abi import Frame
-from ofg.backends.loops.ir.plan import Check, ErrorCode, Plan, SymInt
-from ofg.backends.loops.simd.builder import Int, Integer
-from ofg.backends.loops.simd.vectors import Lanes
+from ofg.backends.loops.simd.builder import Code, Int, Integer, MutableInt
 
 
-def evaluate_numbers(
-    plan: Plan, single: Lanes, frame: Frame, frame_address: Int, fail_if: Callable[[Any, ErrorCode], None]
-) -> list[Integer]:
-    code, numbers = single.code, list[Integer]()
+def _divide(code: Code, a: Int, b: Int) -> Integer:
+    # The processor rounds toward zero, and traps on 0 and on the least integer over -1.
+    is_special = (b == 0) | (b == -1)
+    quotient = a // code.select(is_special, 1, b)
+    rest = a - quotient * b
+    rounded = quotient - code.select(code.select(b < 0, 0 - rest, rest) < 0, 1, 0)
+    return code.select(is_special, a * b, rounded)
 
-    def argument(position: int, cell: int) -> Int:
-        return code.read(frame_address, frame.arguments[position] + cell)
 
-    def item(position: int, dtype: str, index: int | None) -> Integer:
-        address = argument(position, 0) + (index * argument(position, 2) if index else 0)
-        return single.load(address, np.dtype(dtype)).as_int()
+def _cycle(code: Code, count: Int, length: Int) -> Integer:
+    """Most traces are long enough, or have one row, and neither takes a division."""
+    position = MutableInt(code, code.select(count < length, count, 0))
+    with code.when((count >= length) & (length > 1), likely=False):
+        position.set(count - count // length * length)
+    return position.get()
 
-    def wrapped(length: SymInt, index: SymInt) -> Integer:
-        return code.select(numbers[index] < 0, numbers[index] + numbers[length], numbers[index])
 
-    def edge(length: SymInt, bound: SymInt | None, step: int, is_stop: bool = False) -> Integer:
-        low, high = (0, numbers[length]) if step > 0 else (-1, numbers[length] - 1)
-        if bound is None:
-            return high if is_stop == (step > 0) else low
-        return code.min(code.max(wrapped(length, bound), low), high)
-
-    def count(length: SymInt, start: SymInt | None, stop: SymInt | None, step: int) -> Integer:
-        span = (edge(length, stop, step, is_stop=True) - edge(length, start, step)) * (1 if step > 0 else -1)
-        return (code.max(span, 0) + (abs(step) - 1)) // abs(step)
-
-    expressions: dict[str, Callable[..., Integer]] = {
-        "constant": lambda value: value,
-        "length": lambda position, axis: argument(position, 1 + axis),
-        "item": item,
-        "advance": lambda start, n, step: numbers[start] + numbers[n] * step,
-        "wrapped": wrapped,
-        "first": edge,
-        "count": count,
-    }
-    # Each check comes as early as it can, so that no item is read from a vector that is too short.
-    due: dict[SymInt, list[Check]] = defaultdict(list)
-    for check in plan.checks:
-        due[max(check.left, check.right)].append(check)
-    for position, (name, *operands) in enumerate(plan.numbers):
-        numbers.append(expressions[name](*operands))
-        for check in due[position]:
-            left, right = numbers[check.left], numbers[check.right]
-            fail_if(left != right if check.relation == "==" else left > right, check.error)
-    return numbers
+OPERATIONS: dict[str, Callable[..., Integer]] = {
+    "add": lambda code, a, b: a + b,
+    "subtract": lambda code, a, b: a - b,
+    "multiply": lambda code, a, b: a * b,
+    "divide": _divide,
+    "cycle": _cycle,
+    "min": Code.min,
+    "max": Code.max,
+    "less": lambda code, a, b: code.select(a < b, 1, 0),
+    "equal": lambda code, a, b: code.select(a == b, 1, 0),
+    "select": lambda code, condition, a, b: code.select(condition != 0, a, b),
+}
+VIOLATIONS: dict[str, Callable[[Int, Int], Int]] = {
+    "==": operator.ne,
+    "<=": operator.gt,
+    "indexes": lambda index, length: (index < 0 - length) | (index >= length),
+}

@@ -1,15 +1,16 @@
 """Emit a loop nest over a table of operands. Its innermost loop runs in vectors, over one segment of the last axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.arithmetic import Arithmetic
 from ofg.backends.loops.codegen.gather_scatter import GatherScatter, checked_positions
-from ofg.backends.loops.codegen.reductions import COMBINE, identity
-from ofg.backends.loops.codegen.streams import Accumulator, Reader, Segment, Writer, segments_of
+from ofg.backends.loops.codegen.reductions import identity
+from ofg.backends.loops.codegen.streams import Accumulator, Indexing, Reader, Segment, Writer
 from ofg.backends.loops.codegen.tiling import OperandTable
 from ofg.backends.loops.ir.plan import Load, Lookup, LoopNest, Operand, Plan, Storage, Store
 from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer, dot
@@ -18,6 +19,7 @@ from ofg.backends.loops.simd.vectors import Lanes, MutableVector, where
 
 # Values that fit no register spill to the stack. A body whose values would take more than this gets narrower vectors.
 _MAX_LIVE_BYTES = 16 * 1024
+_IN_C_ORDER = (Storage.RESULT, Storage.TEMPORARY, Storage.CONSTANT)
 
 
 def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> Lanes:
@@ -35,23 +37,39 @@ def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> La
 
 
 class NestCells:
-    """After the operands, a nest's table has a stride and a length for each lookup, then two cells for each store."""
+    """After the operands, a nest's table has a stride, a length and a status for each lookup, and two cells a store."""
 
     def __init__(self, nest: LoopNest) -> None:
         rank = len(nest.dims)
         first = rank + len(nest.operands) * (rank + 2)
         lookups = [(position, lookup) for position, operand in enumerate(nest.operands) for lookup in operand.lookups]
-        self.lookups = {key: first + 2 * position for position, key in enumerate(lookups)}
-        self.states = [first + 2 * (len(lookups) + position) for position in range(len(nest.stores))]
-        self.size = first + 2 * (len(lookups) + len(nest.stores))
+        self.lookups = {key: first + 3 * position for position, key in enumerate(lookups)}
+        self.states = [first + 3 * len(lookups) + 2 * position for position in range(len(nest.stores))]
+        self.size = first + 3 * len(lookups) + 2 * len(nest.stores)
 
 
-def emit_scalar_nest(steps: Arithmetic, segments: Sequence[Segment]) -> None:
-    """A nest over no dimension, which is emitted inline."""
-    values = steps.emit(lambda operand: steps.lanes.load(segments[operand].element(0), segments[operand].dtype), 1, {})
-    for store in steps.nest.stores:
-        address, dtype = segments[store.operand].element(0), segments[store.operand].dtype
-        COMBINE[store.combine](steps.lanes.load(address, dtype), values[store.step].astype(dtype)).store(address)
+def _constant_stride(plan: Plan, operand: Operand, lookup: Lookup) -> int | None:
+    """That of a looked-up axis is folded into the address, where any other is a multiplication."""
+    buffer = plan.buffers[operand.buffer]
+    match lookup.moves:
+        case ((axis, int(step)),) if buffer.storage in _IN_C_ORDER and axis == len(buffer.shape) - 1:
+            return np.dtype(buffer.dtype).itemsize * step
+    return None
+
+
+def nest_key(plan: Plan, nest: LoopNest) -> Hashable:
+    """All that a nest's function depends on. Nests that agree in it share one."""
+    labels: dict[Hashable, int] = {}
+
+    def described(operand: Operand) -> Hashable:
+        lookups = tuple(
+            (lookup.index, labels.setdefault((lookup.length,), len(labels)), _constant_stride(plan, operand, lookup))
+            for lookup in operand.lookups
+        )
+        label = labels.setdefault(operand.buffer, len(labels))
+        return label, plan.buffers[operand.buffer].dtype, tuple(map(bool, operand.along)), lookups
+
+    return tuple(map(described, nest.operands)), nest.steps, nest.stores
 
 
 class NestEmitter:
@@ -81,10 +99,7 @@ class NestEmitter:
             table.strides(position) if any(operand.along) else [0] * table.rank
             for position, operand in enumerate(operands)
         ]
-        axes = {
-            (operands[position].buffer, lookup): self._looked_up_axis(operands[position], lookup, cell)
-            for (position, lookup), cell in self.cells.lookups.items()
-        }
+        axes = {key: self._looked_up_axis(*key, cell) for key, cell in self.cells.lookups.items()}
         with code.when(length == 0, likely=False):
             code.ret(0)
 
@@ -94,27 +109,30 @@ class NestEmitter:
             start = loops.enter_context(code.loop(code.max(length - (width - 1), 1), self.segment_length))
             n = code.select(length - start < self.segment_length + width, length - start, self.segment_length)
             indices = [*(loops.enter_context(code.loop(extent)) for extent in outer), start]
-            places = [
-                (dtype, address + dot(indices, own), own[-1])
-                for dtype, address, own in zip(self.dtypes, addresses, strides, strict=True)
-            ]
-            segments = segments_of(
-                operands, self.lanes, places, lambda o, lookup: axes[o.buffer, lookup], self._stop_unless_zero
-            )
+            segments: list[Segment] = []
+            for i, (dtype, address, own) in enumerate(zip(self.dtypes, addresses, strides, strict=True)):
+                picks = [Indexing(segments[lookup.index], *axes[i, lookup]) for lookup in operands[i].lookups]
+                segments.append(Segment(self.lanes, dtype, address + dot(indices, own), own[-1], picks))
             self._emit_segments(segments, n)
 
-    def _looked_up_axis(self, operand: Operand, lookup: Lookup, cell: int) -> tuple[Integer, Integer]:
-        """Its stride and length. A constant stride is folded into the address, where any other is a multiplication."""
-        buffer, length = self.plan.buffers[operand.buffer], self.code.read(self.table.address, cell + 1)
-        if buffer.storage in (Storage.RESULT, Storage.TEMPORARY) and lookup.axis == len(buffer.shape) - 1:
-            return np.dtype(buffer.dtype).itemsize * lookup.step, length
-        return self.code.read(self.table.address, cell), length
+    def _looked_up_axis(self, position: int, lookup: Lookup, cell: int) -> tuple[Integer, Integer, Any]:
+        """Its stride, its length, and how to fail if an index is outside it."""
+        code, table = self.code, self.table.address
+
+        def fail_if(condition: Int) -> None:
+            with code.when(condition, likely=False):
+                code.write(self.steps.frame_address, Frame.COMPARED + 1, code.read(table, cell + 1))
+                code.ret(code.read(table, cell + 2))
+
+        stride = _constant_stride(self.plan, self.nest.operands[position], lookup)
+        return code.read(table, cell) if stride is None else stride, code.read(table, cell + 1), fail_if
 
     def _gathers_and_scatters(self, segments: Sequence[Segment], n: Integer, capacity: int) -> dict[int, GatherScatter]:
         """The operands that move only by their indices, in a nest where those change with every element."""
-        positions, indexed = dict[tuple[int, int], Int](), {}
+        positions, indexed = dict[Any, Int](), {}
+        overwritten = {store.operand for store in self.nest.stores if store.combine == "set"}
         for i, operand in enumerate(self.nest.operands):
-            if operand.lookups and operand.along == (None,):
+            if operand.lookups and operand.along == ((),) and i not in overwritten:
                 keys = [(lookup.index, lookup.length) for lookup in operand.lookups]
                 for key, indexing in zip(keys, segments[i].lookups, strict=True):
                     if key not in positions:

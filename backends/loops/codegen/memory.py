@@ -1,11 +1,11 @@
 """Allocate a kernel's buffers, and keep their addresses and strides.
 
-Whole temporaries share one block, and a tile loop's tiles another. Allocators hand many separate arrays back to
-the system after each call, and faulting them in again can take longer than computing what goes into them.
+Temporaries that are allocated together share one block, and so do a tile loop's tiles. Allocators hand many separate
+arrays back to the system after each call, and faulting them in again can take longer than computing what goes into
+them. A block only ever grows, so a sequential loop allocates in its first step and not again.
 """
 
 import mmap
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,16 @@ import numpy as np
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.tiling import product
-from ofg.backends.loops.ir.plan import Buffer, ErrorCode, Plan, Storage
-from ofg.backends.loops.simd.builder import CACHE_LINE, CELL, Int, Integer, MutableInt, as_value
+from ofg.backends.loops.ir.plan import Buffer, Plan, Storage, SymInt
+from ofg.backends.loops.simd.builder import CACHE_LINE, CELL, Code, Int, Integer, as_value
 from ofg.backends.loops.simd.vectors import Lanes
 
+MALLOC, FREE, ALIGNMENT = "malloc", "free", CACHE_LINE
+_MAX_SCRATCH_ARRAY = 2**14  # bytes, up to which an array of constant size has a fixed place in the kernel's scratch
 _HUGE_BLOCK = 2**22  # bytes, from which NumPy too asks for huge pages
 _MADV_HUGEPAGE = 14  # Linux's, which `mmap` has only there
 _LARGEST_ARRAY = 2**48  # elements, so that no sum of sizes in bytes can overflow
+_NO_MEMORY = 0  # the site
 
 
 @dataclass(frozen=True)
@@ -34,114 +37,150 @@ def _itemsize(buffer: Buffer) -> int:
     return np.dtype(buffer.dtype).itemsize
 
 
-def _c_strides(buffer: Buffer, shape: Sequence[Integer]) -> list[Integer]:
-    return [product([_itemsize(buffer), *shape[axis + 1 :]]) for axis in range(len(shape))]
+def c_strides(itemsize: int, shape: Sequence[Integer]) -> list[Integer]:
+    return [product([itemsize, *shape[axis + 1 :]]) for axis in range(len(shape))]
 
 
-def temporary_slots(plan: Plan) -> dict[int, int]:
-    """For each temporary array, the one whose memory it uses: itself, or an earlier one of its size that is dead."""
-    last_use = {buffer: number for number, tile_loop in enumerate(plan.tile_loops) for buffer in tile_loop.buffers}
-    slots, free = dict[int, int](), defaultdict[Any, list[int]](list)
-    for number, tile_loop in enumerate(plan.tile_loops):
-        buffers = {i: b for i in tile_loop.buffers if (b := plan.buffers[i]).storage is Storage.TEMPORARY and b.shape}
-        sizes = {i: (_itemsize(buffer), *sorted(buffer.shape)) for i, buffer in buffers.items()}
-        slots |= {i: free[size].pop() if free[size] else i for i, size in sizes.items() if i not in slots}
-        for i in (i for i in buffers if last_use[i] == number):
-            free[sizes[i]].append(slots[i])
-    return slots
+def reserve(lanes: Lanes, block: Integer, n_bytes: Integer) -> Int:
+    """The start of at least so many bytes, or 0. A block is three cells: what malloc gave, the start, and the size."""
+
+    def define(code: Code, block: Int, n_bytes: Int) -> Integer:
+        with code.when(n_bytes >= code.read(block, 2), likely=False):
+            code.call_external(FREE, code.read(block))
+            address = code.call_external(MALLOC, n_bytes + (ALIGNMENT - 1))
+            code.write(block, 0, address, (address + (ALIGNMENT - 1)) & -ALIGNMENT, n_bytes + 1)
+            _prefer_huge_pages(lanes.on(code, 1), address, n_bytes)
+        return code.read(block, 1)
+
+    return lanes.code.call_shared("reserve", define, block, n_bytes)
+
+
+def _prefer_huge_pages(lanes: Lanes, address: Int, n_bytes: Integer) -> None:
+    if "linux" in lanes.target.triple and (is_huge := n_bytes >= _HUGE_BLOCK) is not False:
+        with lanes.code.when(is_huge, likely=False):
+            lanes.code.call_external("madvise", address & -mmap.PAGESIZE, n_bytes, _MADV_HUGEPAGE)
+
+
+def pools(positions: Sequence[int]) -> list[Sequence[int]]:
+    """The buffers that share each block."""
+    return [positions] if positions else []
 
 
 class Memory:
-    """Made before anything can fail, so that `release` is safe on every way out."""
+    """`fail_if(condition, site, *numbers)` ends the kernel, which must then `release` its memory."""
 
     def __init__(
-        self, plan: Plan, single: Lanes, frame: Frame, frame_address: Int, fail_if: Callable[[Any, ErrorCode], None]
+        self, plan: Plan, single: Lanes, frame_address: Int, number: Callable[[SymInt], Integer], fail_if: Any
     ) -> None:
-        self._plan, self._single, self._code = plan, single, single.code
-        self._frame, self._frame_address, self._fail_if = frame, frame_address, fail_if
-        self._temporaries, self._tiles, self._scratch = (MutableInt(single.code, 0) for _ in range(3))
+        self._plan, self._single, self._code, self._number = plan, single, single.code, number
+        self._frame, self._frame_address, self._fail_if = Frame(plan), frame_address, fail_if
+        self._blocks: dict[Any, Int] = {}
         self.placed: dict[int, Placed] = {}
 
+    def block(self, key: Any) -> Int:
+        if key not in self._blocks:
+            self._blocks[key] = self._code.stack(3 * CELL, CELL)
+            with self._code.builder.goto_entry_block():
+                self._code.write(self._blocks[key], 0, 0, 0, 0)
+        return self._blocks[key]
+
+    def reserve(self, key: Any, n_bytes: Integer) -> Int:
+        address = reserve(self._single, self.block(key), n_bytes)
+        self._fail_if(address == 0, _NO_MEMORY, n_bytes)
+        return address
+
     def release(self) -> None:
-        for block in (self._temporaries, self._tiles, self._scratch):
-            self._code.call_external("free", block.get())
+        for block in self._blocks.values():
+            self._code.call_external(FREE, self._code.read(block))
 
-    def scratch(self, n_bytes: int) -> Int:
-        """From the heap, since it grows with the operands and some threads have small stacks."""
-        return self._replace(self._scratch, n_bytes)
-
-    def checked_size(self, shape: Sequence[Integer]) -> Integer:
-        builder, size, too_big = self._code.builder, self._code.int(1), self._code.int(False)
-        for length in shape:
-            pair = builder.smul_with_overflow(size.value, as_value(length))
-            size = Int(builder, builder.extract_value(pair, 0))
-            too_big |= Int(builder, builder.extract_value(pair, 1))
-        self._fail_if(too_big | (size > _LARGEST_ARRAY) if shape else False, ErrorCode.TOO_BIG)
-        return size if shape else 1
-
-    def place_wholes(self, numbers: Sequence[Integer]) -> None:
-        buffers, slots = self._plan.buffers, temporary_slots(self._plan)
-        shapes = [[numbers[length] for length in buffer.shape] for buffer in buffers]
-        rooms = self._allocate(self._temporaries, {slot: shapes[slot] for slot in slots.values()})
-        for position, (buffer, shape) in enumerate(zip(buffers, shapes, strict=True)):
-            if position in slots:
-                self.placed[position] = Placed(rooms[slots[position]], _c_strides(buffer, shape), product(shape))
-            elif buffer.storage is not Storage.TILE:
-                self.placed[position] = self._outside_blocks(buffer, shape, numbers)
-
-    def _outside_blocks(self, buffer: Buffer, shape: Sequence[Integer], numbers: Sequence[Integer]) -> Placed:
+    def place_inputs(self, constants: Int) -> None:
         code, frame = self._code, self._frame_address
-        if buffer.storage is Storage.ARGUMENT:
-            cell = self._frame.arguments[buffer.position]
-            return Placed(
-                code.read(frame, cell), [code.read(frame, cell + 1 + len(shape) + i) for i in range(len(shape))]
-            )
-        if buffer.storage is Storage.RESULT:
-            address, size = code.read(frame, self._frame.results[buffer.position]), product(shape)
-            self._prefer_huge_pages(address, size * _itemsize(buffer))
-            return Placed(address, _c_strides(buffer, shape), size)
-        address = code.scratch.take(CELL)
-        if buffer.storage is Storage.NUMBER:
-            code.write(address, 0, numbers[buffer.position])
-        elif buffer.storage is Storage.LITERAL:
-            self._single.constant(np.frombuffer(buffer.data, buffer.dtype), buffer.dtype).store(address)
-        return Placed(address, [0] * len(shape), 1)
+        for position, buffer in enumerate(self._plan.buffers):
+            if buffer.storage is Storage.ARGUMENT:
+                cell, rank = self._frame.arguments[buffer.position], len(buffer.shape)
+                strides = [code.read(frame, cell + 1 + rank + axis) for axis in range(rank)]
+                self.placed[position] = Placed(code.read(frame, cell), strides)
+            elif buffer.storage is Storage.CONSTANT:
+                self._place(position, code.read(constants, buffer.position))
+
+    def spell_out(self, positions: Sequence[int]) -> None:
+        """Give an address to what has no allocation, such as literals and lengths, for a statement that needs it."""
+        for position in positions:
+            buffer = self._plan.buffers[position]
+            if buffer.storage is Storage.INDIRECT:
+                self._place(position, self._number(buffer.data[0]))
+            if buffer.storage is Storage.LITERAL:
+                values = [self._single.constant(np.frombuffer(buffer.data, buffer.dtype), buffer.dtype)]  # type: ignore
+            elif buffer.storage is Storage.INTEGERS:
+                values = [self._single.of_int(self._number(number), buffer.dtype) for number in buffer.data]
+            else:
+                continue
+            self._place(position, address := self._code.scratch.take(len(values) * _itemsize(buffer)))
+            for offset, value in enumerate(values):
+                value.store(address + offset * _itemsize(buffer))
+
+    def _shape(self, position: int) -> list[Integer]:
+        return list(map(self._number, self._plan.buffers[position].shape))
+
+    def _place(self, position: int, address: Integer) -> None:
+        shape = self._shape(position)
+        self.placed[position] = Placed(
+            address, c_strides(_itemsize(self._plan.buffers[position]), shape), product(shape)
+        )
+
+    def _n_bytes(self, position: int, shape: Sequence[Integer]) -> Integer:
+        builder, buffer = self._code.builder, self._plan.buffers[position]
+        size: Integer = product([length for length in shape if isinstance(length, int)])
+        too_big: Any = size > _LARGEST_ARRAY
+        size = 0 if too_big else size
+        for length in (length for length in shape if isinstance(length, Int)):
+            pair = builder.smul_with_overflow(as_value(size), length.value)
+            size = Int(builder, builder.extract_value(pair, 0))
+            too_big = Int(builder, builder.extract_value(pair, 1)) | too_big
+        self._fail_if(too_big | (size > _LARGEST_ARRAY), buffer.site)
+        return size * _itemsize(buffer)
+
+    def place_wholes(self, positions: Sequence[int], slots: Mapping[int, int]) -> None:
+        """`slots` has the temporaries, each with the one whose memory it uses."""
+        sizes = {slot: self._n_bytes(slot, self._shape(slot)) for slot in slots.values()}
+        fixed = {slot: n for slot, n in sizes.items() if isinstance(n, int) and n <= _MAX_SCRATCH_ARRAY}
+        rooms = {slot: self._code.scratch.take(max(n, 0)) for slot, n in fixed.items()}
+        rooms |= self._allocate(positions[0], {slot: n for slot, n in sizes.items() if slot not in fixed})
+        for position in positions:
+            if position in slots:
+                self._place(position, rooms[slots[position]])
+            elif (buffer := self._plan.buffers[position]).storage is Storage.RESULT:
+                owner = self._frame_address + self._frame.results[buffer.position] * CELL
+                n_bytes = self._n_bytes(position, self._shape(position))
+                address = self._code.call_address(self._code.read(self._frame_address, Frame.ALLOCATE), owner, n_bytes)
+                self._fail_if(address == 0, _NO_MEMORY, n_bytes)
+                _prefer_huge_pages(self._single, address, n_bytes)
+                self._place(position, address)
 
     def place_tiles(self, shapes: Mapping[int, Sequence[Integer]], lane_dim: Integer) -> None:
         """Each tile is contiguous along the lanes, if it has their dimension."""
-        code, rooms = self._code, self._allocate(self._tiles, shapes)
+        code = self._code
+        rooms = self._allocate(
+            "tiles", {position: self._n_bytes(position, shape) for position, shape in shapes.items()}
+        )
         for position, shape in shapes.items():
             buffer = self._plan.buffers[position]
             axes = [(dim is not None and lane_dim == dim, n) for dim, n in zip(buffer.dims, shape, strict=True)]
             lane_length = product([code.select(has_lanes, length, 1) for has_lanes, length in axes])
-            others = _c_strides(buffer, [code.select(has_lanes, 1, length) for has_lanes, length in axes])
+            others = c_strides(_itemsize(buffer), [code.select(has_lanes, 1, length) for has_lanes, length in axes])
             strides = [
                 code.select(has_lanes, _itemsize(buffer), lane_length * s)
                 for (has_lanes, _), s in zip(axes, others, strict=True)
             ]
             self.placed[position] = Placed(rooms[position], strides, product(shape))
 
-    def _allocate(self, block: MutableInt, shapes: Mapping[int, Sequence[Integer]]) -> dict[int, Integer]:
-        """Replace the block by one that holds these buffers, and give their addresses."""
-        if not shapes:
-            return {}
-        offsets = dict[int, Integer]()
-        end: Integer = 0
-        for position, shape in shapes.items():
-            offsets[position] = end
-            # A cache line apart at least, so that buffers of a round size do not compete for the same cache sets.
-            end = (end + self.checked_size(shape) * _itemsize(self._plan.buffers[position]) + CACHE_LINE) & -CACHE_LINE
-        start = self._replace(block, end)
-        return {position: start + offset for position, offset in offsets.items()}
-
-    def _replace(self, block: MutableInt, n_bytes: Integer) -> Int:
-        self._code.call_external("free", block.get())
-        block.set(address := self._code.call_external("malloc", n_bytes + CACHE_LINE))
-        self._fail_if(address == 0, ErrorCode.MEMORY)
-        self._prefer_huge_pages(address, n_bytes)
-        return (address + (CACHE_LINE - 1)) & -CACHE_LINE
-
-    def _prefer_huge_pages(self, address: Int, n_bytes: Integer) -> None:
-        if "linux" in self._single.target.triple and isinstance(n_bytes, Int):
-            with self._code.when(n_bytes >= _HUGE_BLOCK, likely=False):
-                self._code.call_external("madvise", address & -mmap.PAGESIZE, n_bytes, _MADV_HUGEPAGE)
+    def _allocate(self, key: Any, sizes: Mapping[int, Integer]) -> dict[int, Int]:
+        rooms = {}
+        for number, pool in enumerate(pools(list(sizes))):
+            offsets: list[Integer] = [0]
+            for position in pool[:-1]:
+                # A cache line apart at least, so that buffers of a round size do not compete for the same cache sets.
+                offsets.append((offsets[-1] + sizes[position] + CACHE_LINE) & -CACHE_LINE)
+            start = self.reserve((key, number), offsets[-1] + sizes[pool[-1]])
+            rooms |= {position: start + offset for position, offset in zip(pool, offsets, strict=True)}
+        return rooms

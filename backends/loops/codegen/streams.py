@@ -13,7 +13,7 @@ import numpy as np
 
 from ofg.backends.loops.codegen import packing
 from ofg.backends.loops.codegen.reductions import COMBINE, across_lanes, compensated_sum, identity
-from ofg.backends.loops.ir.plan import Combine, ErrorCode, Lookup, Operand
+from ofg.backends.loops.ir.plan import Combine
 from ofg.backends.loops.simd.builder import Int, Integer, MutableInt
 from ofg.backends.loops.simd.vectors import Lanes, MutableVector, Vector
 
@@ -25,6 +25,7 @@ class Indexing:
     indices: "Segment"
     stride: Integer
     length: Integer
+    fail_if: Callable[[Int], None]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,6 @@ class Segment:
     address: Integer
     stride: Integer
     lookups: Sequence[Indexing]
-    stop_unless_zero: Callable[[Integer], None]
 
     def element(self, i: Integer) -> Integer:
         code, address = self.lanes.code, self.address + i * self.stride
@@ -45,7 +45,7 @@ class Segment:
             index = MutableInt(code, given)
             with code.when(given.is_outside(lookup.length), likely=False):
                 index.set(given + lookup.length)
-                self.stop_unless_zero(code.select(index.get().is_outside(lookup.length), ErrorCode.INDEX.status, 0))
+                lookup.fail_if(index.get().is_outside(lookup.length))
             address = address + index.get() * lookup.stride
         return address
 
@@ -62,21 +62,6 @@ class Segment:
 
     def is_dense(self, n: Integer) -> Int:
         return (self.lanes.code.int(self.stride) == self.dtype.itemsize) & (n >= self.lanes.width)
-
-
-def segments_of(
-    operands: Sequence[Operand],
-    lanes: Lanes,
-    places: Sequence[tuple[np.dtype, Integer, Integer]],
-    axis_of: Callable[[Operand, Lookup], tuple[Integer, Integer]],
-    stop_unless_zero: Callable[[Integer], None],
-) -> list[Segment]:
-    """`places` has each operand's dtype, address and stride. `axis_of` gives a looked-up axis's stride and length."""
-    segments: list[Segment] = []
-    for operand, place in zip(operands, places, strict=True):
-        picks = [Indexing(segments[lookup.index], *axis_of(operand, lookup)) for lookup in operand.lookups]
-        segments.append(Segment(lanes, *place, picks, stop_unless_zero))
-    return segments
 
 
 class Reader:

@@ -37,7 +37,7 @@ def tile_blocks(
     code: Code, tiled: Mapping[int, Integer], inner: Integer, lanes: Integer, tuning: Tuning
 ) -> dict[int, Integer]:
     """A tile's length along each tiled dimension, given how many elements it holds along the others."""
-    blocks, room = {}, tuning.tile_size // code.int(code.max(inner, 1))
+    blocks, room = {}, tuning.tile_size // code.max(inner, 1)
     narrowest = code.select(inner > tuning.tall_tile, tuning.min_tall_block, tuning.min_block)
     for dim, extent in reversed(list(tiled.items())):
         wanted = code.select(lanes <= dim, code.max(room & -tuning.long_axis, narrowest), code.max(room, 1))

@@ -9,37 +9,20 @@ from collections.abc import Iterator, Sequence
 
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.tensor.shape import Shape_i
-from pytensor.tensor.subtensor import IncSubtensor
-from pytensor.tensor.type import discrete_dtypes
+from pytensor.tensor.basic import Alloc, Split
+from pytensor.tensor.shape import Reshape
 
-from ofg.backends.loops.fusion.cost import is_profitable
-from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.fusible import (
-    LOOKUPS,
-    MAX_LIVE,
-    WRITES,
-    is_literal,
-    is_uniform,
-    is_view,
-    n_live,
-    number_inputs,
-    refusal,
-)
-from ofg.backends.loops.lowering.translate import Translation
-from ofg.gradients.rewriting.known_lengths import known_lengths
-from ofg.graph.rebuilding import dtype_of, is_zeros
+from ofg.backends.loops.lowering.fusible import MAX_LIVE, inner_graphs, is_literal, is_uniform, is_view, n_live
 
 MAX_OPERANDS = 2000  # in one group, since LLVM's time grows faster than a loop's length
+_SLOW_TO_COMPILE = (Alloc, Split, Reshape)  # Numba takes longer over each of these views than over a region
 
 
 class Partition:
-    def __init__(self, fgraph: FunctionGraph, tuning: Tuning) -> None:
+    def __init__(self, fgraph: FunctionGraph, fusible: set[Apply]) -> None:
         nodes, outputs = fgraph.toposort(), fgraph.outputs
-        self._nodes, self._tuning = nodes, tuning
-        self.fusible = {node for node in nodes if refusal(node, tuning) is None}
-        self._exclude_shape_arithmetic()
-        self._exclude_unsuitable_writes(fgraph)
+        self._nodes, self.fusible = nodes, fusible
+        self._views = self._free_views(fgraph)
         # The variables that a node reads, looking through the views that its region would copy.
         self.sources: dict[Apply, list[Variable]] = {}
         for node in nodes:
@@ -56,37 +39,23 @@ class Partition:
         return self.sources[variable.owner] if self.is_view(variable.owner) else [variable]
 
     def is_view(self, node: Apply | None) -> bool:
-        return node in self.fusible and is_view(node)
+        return node in self._views
 
-    def _exclude_shape_arithmetic(self) -> None:
-        """Lengths and positions must be known before a kernel starts, so stock computes them."""
-        stack = [variable for node in self.fusible for variable in number_inputs(node)]
-        seen = set()
-        while stack:
-            node = stack.pop().owner
-            if node is not None and node not in seen and not isinstance(node.op, Shape_i):
-                seen.add(node)
-                stack.extend(v for v in node.inputs if is_uniform(v) and dtype_of(v) in discrete_dtypes)
-        self.fusible -= seen
-
-    def _exclude_unsuitable_writes(self, fgraph: FunctionGraph) -> None:
-        """Keep a write only where it cannot broadcast at run time, and stock would not simply work in place."""
-        if not any(isinstance(node.op, (*WRITES, *LOOKUPS)) for node in self.fusible):
-            return
-        whole = Translation([], [node for node in self._nodes if node in self.fusible], fgraph.outputs)
-        whole.trust_static_shapes()
-        unproven = {node for node, value, target in whole.assumed if not whole.sizes.are_equal(value, target)}
-        known = known_lengths(fgraph)
-        self.fusible -= {node for node in unproven if not (isinstance(node.op, IncSubtensor) and known.fills(node))}
-        uses = Counter([*fgraph.outputs, *(variable for node in self._nodes for variable in node.inputs)])
-        for node in (node for node in self._nodes if isinstance(node.op, WRITES) and not is_zeros(node.inputs[0])):
-            base = node.inputs[0]
-            is_fresh = base.owner in self.fusible and not self.is_view(base.owner) and uses[base] == 1
-            if not is_fresh or getattr(node.op, "set_instead_of_inc", False):
-                self.fusible.discard(node)
+    def _free_views(self, fgraph: FunctionGraph) -> set[Apply]:
+        """The views that are made wherever they are needed. The others are work, whose results a region gives."""
+        views, of_work = {node for node in self.fusible if is_view(node)}, set[Apply]()
+        for node in (node for node in self._nodes if node in self.fusible):
+            if (
+                node not in views
+                or isinstance(node.op, _SLOW_TO_COMPILE)
+                or any(v.owner in of_work for v in node.inputs)
+            ):
+                of_work.add(node)
+        needed_outside = (v for node in self._nodes if node not in self.fusible for v in node.inputs)
+        return views - ({variable.owner for variable in [*fgraph.outputs, *needed_outside]} & of_work)
 
     def groups(self) -> Iterator[list[Apply]]:
-        """Each group that is worth a region, without its views, in an order that they can be merged in."""
+        """Each group, without its views, in an order that they can be merged in."""
         work = [node for node in self._nodes if not self.is_view(node)]
         earliest: dict[Apply, int] = {}
         for node in work:
@@ -108,8 +77,14 @@ class Partition:
             ready = sorted(ready + arrivals[level], key=order.__getitem__)
             taken = self._with_neighbours({node for node in ready if latest[node] == level}, ready)
             parts = self._cut([node for node in ready if node in taken])
-            yield from (part for part in parts if is_profitable(part, self.sources, self._tuning))
+            yield from (part for part in parts if part and not self._is_trivial(part))
             ready = [node for node in ready if node not in taken]
+
+    def _is_trivial(self, group: Sequence[Apply]) -> bool:
+        """One operation on single numbers, between nodes that are left to PyTensor, costs less than calling a kernel."""
+        (node, *others) = group
+        is_scalar = all(map(is_uniform, [*node.inputs, *node.outputs])) and not inner_graphs(node)
+        return is_scalar and not others and len(self.fusible) < len(self._nodes)
 
     def _with_neighbours(self, needed: set[Apply], ready: Sequence[Apply]) -> set[Apply]:
         """The nodes that this level must hold, and the ready ones that touch the same arrays."""
@@ -136,7 +111,7 @@ class Partition:
                 yield list(part)
                 part, size, loaded, pending = {}, 0, set(), Counter()
             part[node] = None
-            size += len(self.sources[node])
+            size += len(self.sources[node]) + sum(len(graph.variables) for graph in inner_graphs(node))
             loaded.update(variable for variable in arrays if variable.owner not in part)
             pending.update({output: len(self.readers[output]) for output in node.outputs})
             pending -= Counter(self.sources[node])

@@ -1,17 +1,21 @@
 """The text of `explain`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from pytensor.compile.ops import DeepCopyOp
 from pytensor.graph.basic import Apply
-from pytensor.tensor.elemwise import Elemwise
 
+from ofg import compat
+from ofg.backends.loops.fusion.preparation import reason_to_leave
 from ofg.backends.loops.fusion.region import Region
-from ofg.backends.loops.ir.plan import Storage
+from ofg.backends.loops.ir.plan import Branch, Call, Loop, Statement, Storage, TileLoop, walk
 from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.fusible import WRITES, is_uniform, is_view, refusal
-from ofg.graph.rebuilding import core_op
+from ofg.backends.loops.lowering.fusible import is_uniform, is_view, refusal
+from ofg.backends.loops.lowering.origins import op_name
+
+_KINDS = {Loop: "sequential loop", Branch: "branch", TileLoop: "tile loop"}
 
 
 def describe(fgraph: Any, tuning: Tuning) -> Iterator[str]:
@@ -21,12 +25,12 @@ def describe(fgraph: Any, tuning: Tuning) -> Iterator[str]:
         if isinstance(node.op, Region):
             yield from _region(node.op, tuning)
         else:
-            left.setdefault(_reason(node, tuning), []).append(_name(node))
+            left.setdefault(_reason(node), []).append(op_name(node))
     for reason, names in left.items():
         yield f"Left to PyTensor, as {reason}: {_counted(names)}"
     for node in nodes:
         if not isinstance(node.op, Region) and _holds_regions(node):
-            yield f"Inside {_name(node)}:"
+            yield f"Inside {op_name(node)}:"
             yield from (f"  {line}" for line in describe(node.op.fgraph, tuning))
 
 
@@ -35,37 +39,44 @@ def _holds_regions(node: Apply) -> bool:
     return isinstance(node.op, Region) or any(map(_holds_regions, inner))
 
 
-def _name(node: Apply) -> str:
-    return type(core_op(node)).__name__
-
-
 def _counted(names: Iterable[str]) -> str:
     return ", ".join(name + f" x{count}" * (count > 1) for name, count in sorted(Counter(names).items()))
 
 
 def _region(op: Region, tuning: Tuning) -> Iterator[str]:
     plan = op.plan(tuning)
-    yield f"Fused: {_counted(_name(node) for node in op.fgraph.apply_nodes if not is_view(node))}"
-    for tile_loop in (tile_loop for tile_loop in plan.tile_loops if tile_loop.tiled):
-        ranks = ", ".join(f"{len(nest.dims)}-d" for nest in tile_loop.nests)
-        yield f"  one pass over memory, in tiles, with these loops: {ranks}"
-    temporaries = [b for b in plan.buffers if b.storage is Storage.TEMPORARY and any(dim is not None for dim in b.dims)]
+    yield f"Fused: {_counted(op_name(node) for node in op.body.nodes if not is_view(node)) or 'copies of views'}"
+    yield from (f"  {line}" for line in _loops(plan.body))
+    temporaries = [b for b in plan.buffers if b.storage is Storage.TEMPORARY and set(b.shape) - {1}]
     yield f"  temporary arrays: {_counted(f'{len(b.shape)}-d {b.dtype}' for b in temporaries) or 'none'}"
+    if plan.parameters:
+        yield f"  compiled when it is called, for those lengths in its steps that are {tuning.specialized_length} or less"
     if by_lane := [type(scalar_op).__name__ for scalar_op, *_ in plan.lane_calls]:
         yield f"  called lane by lane, for want of a vector form: {_counted(by_lane)}"
 
 
-def _reason(node: Apply, tuning: Tuning) -> str:
-    if is_view(node):
-        return (
-            refusal(node, tuning) or "it only makes a view, a length or a filled array for what is outside the regions"
-        )
+def _loops(statements: Sequence[Statement]) -> Iterator[str]:
+    for statement in statements:
+        match statement:
+            case TileLoop(_, nests):
+                yield f"one pass over memory, in tiles, with these loops: {', '.join(f'{len(n.dims)}-d' for n in nests)}"
+            case Loop() | Branch():
+                parts = [_KINDS.get(type(part)) or getattr(part, "routine", None) for part in walk([statement])]
+                yield f"a {parts[0]}, with: {_counted(filter(None, parts[1:])) or 'no tiled work'}"
+            case Call(routine):
+                yield f"a call of {routine}"
+
+
+def _reason(node: Apply) -> str:
+    if isinstance(node.op, compat.OpWithCoreShape):  # which PyTensor has wrapped around it by now
+        node = node.op.fgraph.outputs[0].owner
+    # Stock has also fused and scalarized what it was left.
+    is_stock_loop = type(node.op).__module__.startswith("pytensor.tensor.rewriting")
+    if reason := refusal(node) if is_stock_loop else reason_to_leave(node):
+        if not reason.endswith("in place"):
+            return reason
+    if is_view(node) or isinstance(node.op, DeepCopyOp):
+        return "it only makes a view, a length or a copy of what is outside the regions"
     if all(map(is_uniform, [*node.inputs, *node.outputs])):
-        return "it is scalar work that no loop needs beside it, or computes a length"
-    if isinstance(node.op, WRITES) or type(node.op).__name__ == "ComputedWrite":
-        return "it writes into an existing array, or its value may broadcast or overwrite at run time"
-    # By now stock has fused elementwise ops with each other, and with some reductions and lookups.
-    is_stock_loop = isinstance(node.op, Elemwise) or type(node.op).__module__.startswith("pytensor.tensor.rewriting")
-    if is_stock_loop or (reason := refusal(node, tuning)) is None:
-        return "it is plain arithmetic or stands alone, so a region would save nothing"
-    return reason
+        return "it is one operation on single numbers, which costs less than calling a kernel"
+    return "it works in place, or regions are turned off"

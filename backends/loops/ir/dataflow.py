@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pytensor.scalar.basic import ScalarOp
 
-from ofg.backends.loops.ir.plan import Combine, SymInt
+from ofg.backends.loops.ir.plan import Check, Combine, Define, Moves, Symbol, SymInt
 from ofg.graph.equivalence import UnionFind
 
 
@@ -40,6 +41,8 @@ class Array:
     dtype: str
     shape: Sequence[SymInt]
     dims: Dims
+    block: "Block | None" = field(default=None, kw_only=True)  # that makes it
+    origin: Any = field(default=None, kw_only=True)  # the node that it comes from
 
 
 @dataclass(eq=False)
@@ -48,13 +51,27 @@ class Argument(Array):
 
 
 @dataclass(eq=False)
+class Table(Array):
+    """A constant that is too large to be part of the code."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Indirect(Array):
+    """What a loop's body or a branch has allocated, in C order."""
+
+    address: SymInt
+
+
+@dataclass(eq=False)
 class Literal(Array):
     data: bytes
 
 
 @dataclass(eq=False)
-class Count(Array):
-    number: SymInt
+class Integers(Array):
+    values: tuple[SymInt, ...]  # in C order
 
 
 @dataclass(eq=False)
@@ -67,19 +84,17 @@ class Computed(Array):
 
 @dataclass(eq=False)
 class Assembled(Array):
-    """The result of writes, in any order: a reduction, a join, or increments of zeros."""
+    """The result of writes: a reduction, a join, increments, or what a loop or a routine fills in."""
 
     starts_as: Combine
-    writes: list["Write"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """An axis of a view. Without a source, it repeats one element."""
+    """An axis of a view. Without moves, it repeats one element."""
 
     length: SymInt
-    source: int | None = None
-    step: int = 1
+    moves: Moves = ()
     is_whole: bool = False
 
 
@@ -90,13 +105,17 @@ class View:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, array: Array, zero: SymInt) -> "View":
-        axes = tuple(Axis(length, axis, is_whole=True) for axis, length in enumerate(array.shape))
-        return cls(array, (zero,) * len(axes), axes)
+    def of(cls, array: Array) -> "View":
+        axes = tuple(Axis(length, ((axis, 1),), is_whole=True) for axis, length in enumerate(array.shape))
+        return cls(array, (0,) * len(axes), axes)
 
     @property
     def shape(self) -> list[SymInt]:
         return [axis.length for axis in self.axes]
+
+    @property
+    def dtype(self) -> str:
+        return self.array.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +124,8 @@ class Access:
 
     view: View
     dims: Dims
-    lookups: Sequence[tuple[Axis, "Access"]] = ()
+    is_local: bool  # whether the array is of the same block, without which their loops cannot fuse
+    lookups: Sequence[tuple[Axis, "Access", int]] = ()  # each with the site of its bounds check
 
     @property
     def array(self) -> Array:
@@ -115,7 +135,7 @@ class Access:
     def whole_axes(self) -> Iterator[tuple[Dim, Dim]]:
         """The dimensions of the loop and of the array, for each axis that is read from end to end."""
         for axis, dim in zip(self.view.axes, self.dims, strict=True):
-            if dim and axis.is_whole and axis.source is not None and (own := self.array.dims[axis.source]):
+            if dim and axis.is_whole and self.is_local and (own := self.array.dims[axis.moves[0][0]]):
                 yield dim, own
 
     @property
@@ -126,18 +146,66 @@ class Access:
     def streams(self, space: Space) -> bool:
         """Whether a loop over this space can compute the element where it needs it."""
         array = self.array
-        return isinstance(array, Computed) and not self.lookups and self.aligned == space_of(array.dims) == space
+        is_plain = isinstance(array, Computed) and self.is_local and not self.lookups
+        return is_plain and self.aligned == space_of(array.dims) == space
 
 
 @dataclass(eq=False)
 class Write:
+    """Writes with the same `combine` may come in any order, unless one `overwrites` what others have written."""
+
     dims: Dims
     target: Access
     value: Access
     combine: Combine
+    overwrites: bool = False
+
+
+@dataclass(eq=False)
+class Task:
+    """Work that is no loop nest, and so reads and writes whole arrays in memory."""
+
+    reads: set[Array]
+    writes: set[Array]
+
+
+@dataclass(eq=False)
+class LoopTask(Task):
+    counter: Symbol
+    count: SymInt
+    body: Sequence["Block"]
+    until: SymInt
+    n_taken: Symbol
+
+
+@dataclass(eq=False)
+class BranchTask(Task):
+    condition: SymInt
+    if_true: Sequence["Block"]
+    if_false: Sequence["Block"]
+
+
+@dataclass(eq=False)
+class CallTask(Task):
+    routine: str
+    views: Sequence[View]
+    numbers: Sequence[SymInt]
 
 
 type Work = Computed | Write
+
+
+@dataclass(eq=False)
+class Block:
+    """Work that is scheduled together. Its integers are all known, and checked, before any of it starts."""
+
+    is_repeated: bool  # by a sequential loop
+    prologue: list[Define | Check | tuple[Symbol, View]] = field(default_factory=list)
+    work: list[Work | Task] = field(default_factory=list)
+    arrays: list[Array] = field(default_factory=list)
+    written: set[Array] = field(default_factory=set)
+    exported: set[Array] = field(default_factory=set)  # which something else reads, from memory
+    equal: UnionFind[SymInt] = field(default_factory=UnionFind)
 
 
 def operands_of(work: Work) -> Sequence[Access]:
@@ -146,4 +214,4 @@ def operands_of(work: Work) -> Sequence[Access]:
 
 def indices_of(work: Work) -> list[Access]:
     accesses = work.operands if isinstance(work, Computed) else [work.target]
-    return [index for access in accesses for _, index in access.lookups]
+    return [index for access in accesses for _, index, _ in access.lookups]

@@ -8,13 +8,14 @@ import pytensor.scalar as ps
 from pytensor.scalar.basic import ScalarOp
 from pytensor.scalar.loop import ScalarLoop
 
+from ofg.backends.loops.ir.tuning import Tuning
 from ofg.graph.equivalence import structural_key
 from ofg.graph.rebuilding import is_stock
 
 # These are exact classes, since a subclass may compute something else.
 ELEMENTARY = {
     *(ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Log1mexp, ps.Pow, ps.Sigmoid, ps.Softplus, ps.Tanh),
-    *(ps.Sin, ps.Cos, ps.Erf, ps.Erfc, ps.Erfcx, ps.GammaLn, ps.Psi),
+    *(ps.Sin, ps.Cos, ps.Erf, ps.Erfc, ps.Erfcx, ps.GammaLn, ps.Psi, ps.TriGamma, ps.PolyGamma),
 }
 _ON_FLOATS = {ps.TrueDiv, ps.Reciprocal, ps.Sqrt, ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.Sign, *ELEMENTARY}
 _ON_NUMBERS = {ps.Sub, ps.Neg, ps.Abs, ps.Sqr}
@@ -24,7 +25,6 @@ SELECTIONS = {ps.Switch, ps.Second}
 WITH_GRAPH = {ps.Composite, ScalarLoop}
 VECTORIZED = _ON_FLOATS | _ON_NUMBERS | _ON_ANYTHING | PREDICATES | SELECTIONS
 
-COSTLY = {*ELEMENTARY, ScalarLoop}  # each is worth a region by itself
 CHEAP = {*_ON_NUMBERS, *_ON_ANYTHING, *PREDICATES, *SELECTIONS}  # cheaper to compute again than to keep
 
 
@@ -43,6 +43,13 @@ def has_vector_form(op: Any, operand_dtypes: Sequence[str], result_dtype: str) -
     if kind in _ON_FLOATS:
         return result == "f"
     return result != "b" if kind in _ON_NUMBERS else kind in VECTORIZED
+
+
+def weight_of(op: Any, tuning: Tuning) -> int:
+    """How much code it takes, in plain operations."""
+    if isinstance(op, ScalarLoop):
+        return tuning.max_unrolled_ops
+    return tuning.function_ops if type(op) in ELEMENTARY else 1
 
 
 def dtypes_of(node: Any) -> tuple[list[str], str]:

@@ -1,4 +1,4 @@
-"""A region as loops over memory. A plan is plain data: it needs no LLVM, and its text is its cache key.
+"""A region as a sequence of statements. A plan is plain data: it needs no LLVM, and its text is its cache key.
 
 A *loop nest* loads elements, computes in registers, and stores or accumulates. A *tile loop* cuts some dimensions
 into tiles and runs all its nests on one tile before the next, so what they hand to each other stays in cache.
@@ -6,74 +6,57 @@ The parts of a plan refer to each other by position.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 from pytensor.scalar.basic import ScalarOp
 
-from ofg.backends.loops.ir.op_traits import has_vector_form
+from ofg.backends.loops.ir.errors import Site
+from ofg.backends.loops.ir.op_traits import has_vector_form, structure_of
 
-# An integer that is known before any loop runs, such as a length or an index, by its position in `Plan.numbers`.
-type SymInt = int
-type Expression = tuple[Any, ...]  # how to compute one: a name, then its operands
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    """An integer that is known only as the kernel runs, such as a length or an index."""
+
+    number: int
+
+    def __repr__(self) -> str:
+        return f"n{self.number}"
+
+
+type SymInt = Symbol | int
+type Moves = tuple[tuple[int, SymInt], ...]  # for one step along a loop: each axis of an array that moves, and how far
 type Combine = Literal["set", "add", "multiply", "max", "min"]
 type Signature = tuple[ScalarOp, tuple[str, ...], str]  # an op, its operands' dtypes, and its result's
 
 
-class ErrorCode(Enum):
-    """The errors that a kernel reports, each with its exception and message."""
-
-    LENGTHS = (
-        ValueError,
-        "Operands have different lengths where their shapes must match. Runtime broadcasting not allowed: "
-        "an axis broadcasts only if its static length is 1.",
-    )
-    SHAPE = AssertionError, "SpecifyShape: an axis does not have the length that was specified."
-    NEGATIVE = ValueError, "A length or a split size is negative."
-    SPLIT = ValueError, "The split sizes are not one for each piece, or do not sum to the length of the axis."
-    EMPTY = ValueError, "An empty axis has no maximum or minimum."
-    INDEX = IndexError, "An index is out of bounds for its axis."
-    TOO_BIG = ValueError, "The broadcast result is too big for an array."
-    MEMORY = MemoryError, "There is not enough memory for an array."
-
-    @property
-    def status(self) -> int:
-        """The kernel's return value. Those above zero come from a function that is called lane by lane."""
-        return -100 - list(ErrorCode).index(self)
-
-    def exception(self) -> Exception:
-        kind, message = self.value
-        return kind(message)
-
-
-@dataclass(frozen=True)
-class Check:
-    left: SymInt
-    relation: Literal["==", "<="]
-    right: SymInt
-    error: ErrorCode
-
-
 class Storage(Enum):
     ARGUMENT = auto()
+    CONSTANT = auto()
     RESULT = auto()
     TEMPORARY = auto()
     TILE = auto()  # holds only the current tile of its tile loop
-    LITERAL = auto()
-    NUMBER = auto()  # a length, read as a value
+    REGISTERS = auto()  # small, and only ever touched at positions that are known when compiling
+    LITERAL = auto()  # one value throughout
+    INTEGERS = auto()  # lengths, read as values
+    INDIRECT = auto()  # at an address that was read
 
 
 @dataclass(frozen=True)
 class Buffer:
     storage: Storage
-    position: int  # among the arguments, the results or the numbers
     dtype: str
     shape: tuple[SymInt, ...]
-    dims: tuple[int | None, ...]
-    starts_as: Combine  # it is filled with the identity of this, unless it is "set"
-    data: bytes
+    position: int = 0  # among the arguments, the constants or the results
+    dims: tuple[int | None, ...] = ()  # of a tile
+    starts_as: Combine = "set"  # it is filled with the identity of this, unless it is "set"
+    data: bytes | tuple[SymInt, ...] = b""
+    site: int = 0  # for when it is too big
 
 
 @dataclass(frozen=True)
@@ -81,28 +64,42 @@ class Lookup:
     """An axis that is indexed by the elements of another operand."""
 
     index: int
-    axis: int | None
-    step: int
+    moves: Moves
     length: SymInt
+    site: int
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A buffer as a nest sees it: its first element, and for each dimension an axis and a step along it."""
+    """A buffer as a loop sees it: its first element, and how it moves along each dimension."""
 
     buffer: int
     starts: tuple[SymInt, ...]
-    along: tuple[tuple[int, int] | None, ...]
-    lookups: tuple[Lookup, ...]
+    along: tuple[Moves, ...]
+    lookups: tuple[Lookup, ...] = ()
 
     @property
     def may_repeat(self) -> bool:
         """Whether it broadcasts along some dimension, which may be the one that the lanes go along."""
-        return not self.lookups and None in self.along
+        return not self.lookups and () in self.along
 
     @property
     def is_uniform(self) -> bool:
         return not self.lookups and not any(self.along)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether each of its positions is known when compiling."""
+        steps = [step for moves in self.along for _, step in moves]
+        return not self.lookups and all(isinstance(number, int) for number in [*self.starts, *steps])
+
+
+@dataclass(frozen=True)
+class Window:
+    """An operand outside any nest, and so with a shape of its own."""
+
+    operand: Operand
+    shape: tuple[SymInt, ...]
 
 
 @dataclass(frozen=True)
@@ -119,6 +116,9 @@ class Load:
 class Compute:
     op: ScalarOp
     steps: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"Compute({structure_of(self.op)}, {self.steps})"
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,8 @@ class Store:
 
 @dataclass(frozen=True)
 class LoopNest:
+    """As a statement by itself, it has small constant extents and is unrolled."""
+
     dims: tuple[int, ...]
     operands: tuple[Operand, ...]
     steps: tuple[Step, ...]
@@ -152,6 +154,12 @@ class LoopNest:
     def signature(self, step: Step) -> Signature:
         assert isinstance(step.action, Compute)
         return step.action.op, tuple(self.steps[operand].dtype for operand in step.action.steps), step.dtype
+
+    @property
+    def lane_calls(self) -> list[Signature]:
+        """Each use of an op that has no vector form, and so is called lane by lane."""
+        calls = (self.signature(step) for step in self.steps if isinstance(step.action, Compute))
+        return [signature for signature in calls if not has_vector_form(*signature)]
 
     @property
     def most_live(self) -> int:
@@ -176,30 +184,128 @@ class TileLoop:
     tiled: tuple[int, ...]
     nests: tuple[LoopNest, ...]
 
-    @property
-    def buffers(self) -> list[int]:
-        return sorted({operand.buffer for nest in self.nests for operand in nest.operands})
+
+@dataclass(frozen=True)
+class Define:
+    """An argument's `length` or `stride`, or one of the operations in `sizes.py`."""
+
+    symbol: Symbol
+    name: str
+    operands: tuple[SymInt, ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    """An element of an array, as an integer."""
+
+    symbol: Symbol
+    operand: Operand
+
+
+@dataclass(frozen=True)
+class Check:
+    """Without a site it is a guard: if that fails, the call goes to another variant of the kernel."""
+
+    left: SymInt
+    relation: Literal["==", "<=", "indexes"]  # the last is -right <= left < right
+    right: SymInt
+    site: int | None
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs its body `count` times, or until a step ends with `until` not zero."""
+
+    counter: Symbol
+    count: SymInt
+    body: tuple["Statement", ...]
+    until: SymInt
+    n_taken: Symbol
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: SymInt
+    if_true: tuple["Statement", ...]
+    if_false: tuple["Statement", ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of the routines in `codegen/routines.py`."""
+
+    routine: str
+    windows: tuple[Window, ...]
+    numbers: tuple[SymInt, ...]
+
+
+type Statement = Define | Read | Check | Allocate | LoopNest | TileLoop | Loop | Branch | Call
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Each statement, and then those within it. The nests of a tile loop count too."""
+    for statement in statements:
+        yield statement
+        match statement:
+            case TileLoop(_, inner) | Loop(_, _, inner):
+                yield from walk(inner)
+            case Branch(_, if_true, if_false):
+                yield from walk(if_true + if_false)
+
+
+def buffers_of(statement: Statement) -> list[int]:
+    """All that it reads or writes."""
+    operands = list[Operand]()
+    for part in walk([statement]):
+        match part:
+            case LoopNest():
+                operands += part.operands
+            case Read():
+                operands.append(part.operand)
+            case Call():
+                operands += [window.operand for window in part.windows]
+    return sorted({operand.buffer for operand in operands})
+
+
+class Parameter(NamedTuple):
+    """A length of an argument or, without an axis, the value of one that is a single integer."""
+
+    position: int
+    axis: int | None
+
+
+class Assumptions(NamedTuple):
+    """What a variant of a kernel is specialized for, and checks with guards."""
+
+    small: tuple[tuple[Parameter, int | None], ...] = ()  # each one's value, or None if that is not small
+    is_usual: bool = True  # whether no value broadcasts at run time, and reshaped arguments are contiguous
 
 
 @dataclass(frozen=True)
 class Plan:
     arguments: tuple[tuple[str, int], ...]  # each one's dtype and rank
-    numbers: tuple[Expression, ...]
-    checks: tuple[Check, ...]
     extents: tuple[SymInt, ...]  # of each dimension
     buffers: tuple[Buffer, ...]
-    tile_loops: tuple[TileLoop, ...]
+    body: tuple[Statement, ...]
+    results: tuple[Window, ...]
+    lane_calls: tuple[Signature, ...] = field(repr=False)
+    parameters: tuple[Parameter, ...] = field(repr=False)  # which decide the shapes inside sequential loops
+    constants: tuple[np.ndarray, ...] = field(repr=False, compare=False)
+    sites: tuple[Site, ...] = field(repr=False)
 
     @property
     def nests(self) -> list[LoopNest]:
-        return [nest for tile_loop in self.tile_loops for nest in tile_loop.nests]
+        """Tiled or unrolled."""
+        return self.every(LoopNest)
 
     @property
-    def lane_calls(self) -> list[Signature]:
-        """The ops that have no vector form, and so are called lane by lane."""
-        calls = (nest.signature(step) for nest in self.nests for step in nest.steps if isinstance(step.action, Compute))
-        return [signature for signature in dict.fromkeys(calls) if not has_vector_form(*signature)]
+    def tile_loops(self) -> list[TileLoop]:
+        return self.every(TileLoop)
 
-    @property
-    def results(self) -> list[Buffer]:
-        return sorted((b for b in self.buffers if b.storage is Storage.RESULT), key=lambda buffer: buffer.position)
+    def every[T](self, kind: type[T]) -> list[T]:
+        return [statement for statement in walk(self.body) if isinstance(statement, kind)]

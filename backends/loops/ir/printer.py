@@ -1,104 +1,119 @@
 """A plan as pseudocode.
 
-`a0`, `r0` and `t0` are arguments, results and temporaries, `d0` is a dimension, and `n0` an integer that is known
-before the loops start.
+`a0`, `c0`, `r0` and `t0` are arguments, constants, results and temporaries, `d0` is a dimension, and `n0` an integer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ofg.backends.loops.ir.plan import Buffer, Compute, Constant, Extract, Load, LoopNest, Operand, Plan, Step, Storage
+from ofg.backends.loops.ir import plan as ir
+from ofg.backends.loops.ir.plan import LoopNest, Moves, Operand, Plan, Statement, Step, Storage, SymInt
 
 _ASSIGNMENTS = {"set": "=", "add": "+=", "multiply": "*=", "max": "max=", "min": "min="}
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "//", "cycle": "%", "less": "<", "equal": "=="}
+_PREFIXES = {Storage.ARGUMENT: "a", Storage.CONSTANT: "c", Storage.RESULT: "r"}
 
 
 def format_plan(plan: Plan) -> str:
-    return "\n".join(_Printer(plan).lines())
+    return "\n".join(_Printer(plan).lines(plan.body))
+
+
+def _indented(lines: Iterator[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
 
 
 class _Printer:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._numbers, self._definitions = plan, list[str](), list[str]()
-        for position, (kind, *operands) in enumerate(plan.numbers):
-            text = self._expression(kind, operands)
-            if kind not in ("constant", "length", "item"):
-                self._definitions.append(f"n{position} = {text}")
-                text = f"n{position}"
-            self._numbers.append(text)
-        own = [i for i, buffer in enumerate(plan.buffers) if buffer.storage in (Storage.TEMPORARY, Storage.TILE)]
-        self._names = [f"t{own.index(i)}" if i in own else self._name(b) for i, b in enumerate(plan.buffers)]
+        self._plan, self._lengths, self._temporaries = plan, dict[SymInt, str](), dict[int, str]()
 
-    def _expression(self, kind: str, operands: list) -> str:
-        if kind == "constant":
-            return str(operands[0])
-        if kind == "length":
-            return "a{}.shape[{}]".format(*operands)
-        if kind == "item":
-            return f"a{operands[0]}" + ("" if operands[2] is None else f"[{operands[2]}]")
-        # All but a wrapped index end with a step, which is a plain integer.
-        step = [] if kind == "wrapped" else [str(operands.pop())]
-        texts = ["None" if number is None else self._numbers[number] for number in operands]
-        if kind == "advance":
-            return " + ".join(texts) + ("" if step == ["1"] else f" * {step[0]}")
-        return f"{kind}({', '.join(texts + step)})"
+    def _number(self, number: SymInt) -> str:
+        return self._lengths.get(number, repr(number))
 
-    def _name(self, buffer: Buffer) -> str:
-        if buffer.storage is Storage.LITERAL:
-            return _literal(buffer.data, buffer.dtype)
-        if buffer.storage is Storage.NUMBER:
-            return self._numbers[buffer.position]
-        return f"{'a' if buffer.storage is Storage.ARGUMENT else 'r'}{buffer.position}"
+    def _numbers(self, numbers: Sequence[SymInt]) -> str:
+        return ", ".join(map(self._number, numbers))
 
-    def lines(self) -> Iterator[str]:
-        plan, numbers = self._plan, self._numbers
-        yield from self._definitions
-        for check in plan.checks:
-            yield f"require {numbers[check.left]} {check.relation} {numbers[check.right]}, or {check.error.name}"
-        yield from (f"d{dim} < {numbers[extent]}" for dim, extent in enumerate(plan.extents))
-        for name, buffer in zip(self._names, plan.buffers, strict=True):
-            if buffer.storage in (Storage.RESULT, Storage.TEMPORARY, Storage.TILE):
-                dims = buffer.dims if buffer.storage is Storage.TILE else [None] * len(buffer.dims)
-                pairs = zip(dims, buffer.shape, strict=True)
-                shape = ", ".join(numbers[length] if dim is None else f"d{dim}" for dim, length in pairs)
-                start = "" if buffer.starts_as == "set" else f", from the identity of {buffer.starts_as}"
-                yield f"{name}: {buffer.storage.name.lower()} {buffer.dtype}[{shape}]{start}"
-        for loop in plan.tile_loops:
-            yield f"for each tile of {_dims(loop.tiled)}:" if loop.tiled else "once:"
-            for nest in loop.nests:
-                yield from [f"  for {_dims(nest.dims)}:"] if nest.dims else []
-                yield from (("    " if nest.dims else "  ") + line for line in self._body(nest))
+    def _name(self, position: int) -> str:
+        buffer = self._plan.buffers[position]
+        if buffer.storage in (Storage.LITERAL, Storage.INTEGERS):
+            data = buffer.data
+            return _literal(data, buffer.dtype) if isinstance(data, bytes) else f"({self._numbers(data)})"
+        if buffer.storage is Storage.INDIRECT:
+            return f"*{buffer.data[0]}"
+        if buffer.storage in _PREFIXES:
+            return f"{_PREFIXES[buffer.storage]}{buffer.position}"
+        return self._temporaries.setdefault(position, f"t{len(self._temporaries)}")
 
-    def _body(self, nest: LoopNest) -> Iterator[str]:
-        yield from (f"v{position} = {self._step(nest, step)}" for position, step in enumerate(nest.steps))
+    def lines(self, statements: Sequence[Statement]) -> Iterator[str]:
+        for statement in statements:
+            match statement:
+                case ir.Define(symbol, "length" | "stride" as name, (position, axis)):
+                    self._lengths[symbol] = f"a{position}.{'shape' if name == 'length' else 'strides'}[{axis}]"
+                case ir.Define(symbol, name, operands) if name in _INFIX:
+                    yield f"{symbol} = " + f" {_INFIX[name]} ".join(map(self._number, operands))
+                case ir.Define(symbol, name, operands):
+                    yield f"{symbol} = {name}({self._numbers(operands)})"
+                case ir.Read(symbol, operand):
+                    yield f"{symbol} = {self._element(operand, [])}"
+                case ir.Check(left, relation, right, site):
+                    condition = f"{self._number(left)} {relation} {self._number(right)}"
+                    error = None if site is None else self._plan.sites[site].error.kind.__name__
+                    yield f"require {condition}, or {error}" if error else f"assume {condition}"
+                case ir.Allocate(buffers):
+                    yield from map(self._declaration, buffers)
+                case LoopNest():
+                    yield from self._nest(statement, "unrolled ")
+                case ir.TileLoop(tiled, nests):
+                    yield f"for each tile of {', '.join(f'd{dim}' for dim in tiled)}:"
+                    yield from _indented(line for nest in nests for line in self._nest(nest, ""))
+                case ir.Loop(counter, count, body, until):
+                    yield f"for {counter} in order, below {self._number(count)}:"
+                    yield from _indented(self.lines(body))
+                    yield from [f"  stop if {self._number(until)}"] * (until != 0)
+                case ir.Branch(condition, if_true, if_false):
+                    yield from [f"if {self._number(condition)}:", *_indented(self.lines(if_true))]
+                    yield from ["else:", *_indented(self.lines(if_false))]
+                case ir.Call(routine, windows, numbers):
+                    arrays = (self._element(w.operand, [f"(:{self._number(n)})" for n in w.shape]) for w in windows)
+                    yield f"{routine}({', '.join([*arrays, *map(self._number, numbers)])})"
+
+    def _declaration(self, position: int) -> str:
+        buffer = self._plan.buffers[position]
+        pairs = zip(buffer.dims or [None] * len(buffer.shape), buffer.shape, strict=True)
+        shape = ", ".join(self._number(length) if dim is None else f"d{dim}" for dim, length in pairs)
+        start = "" if buffer.starts_as == "set" else f", from the identity of {buffer.starts_as}"
+        return f"{self._name(position)}: {buffer.storage.name.lower()} {buffer.dtype}[{shape}]{start}"
+
+    def _nest(self, nest: LoopNest, kind: str) -> Iterator[str]:
+        dims = ", ".join(f"d{dim} < {self._number(self._plan.extents[dim])}" for dim in nest.dims)
+        yield f"{kind}for {dims}:" if dims else "once:"
+        yield from (f"  v{position} = {self._step(nest, step)}" for position, step in enumerate(nest.steps))
         for store in nest.stores:
-            yield f"{self._element(nest, nest.operands[store.operand])} {_ASSIGNMENTS[store.combine]} v{store.step}"
+            yield f"  {self._in_nest(nest, store.operand)} {_ASSIGNMENTS[store.combine]} v{store.step}"
 
     def _step(self, nest: LoopNest, step: Step) -> str:
         match step.action:
-            case Constant(data):
+            case ir.Constant(data):
                 return _literal(data, step.dtype)
-            case Load(operand):
-                return self._element(nest, nest.operands[operand])
-            case Extract(source, output):
+            case ir.Load(operand):
+                return self._in_nest(nest, operand)
+            case ir.Extract(source, output):
                 return f"v{source}[{output}]"
-            case Compute(op, sources):
+            case ir.Compute(op, sources):
                 return f"{type(op).__name__}({', '.join(f'v{source}' for source in sources)})"
 
-    def _element(self, nest: LoopNest, operand: Operand) -> str:
-        terms = [[start] if start != "0" else [] for start in map(self._numbers.__getitem__, operand.starts)]
-        moves = [(*move, f"d{dim}") for dim, move in zip(nest.dims, operand.along, strict=True) if move]
-        for lookup in operand.lookups:
-            if lookup.axis is not None:
-                moves.append((lookup.axis, lookup.step, self._element(nest, nest.operands[lookup.index])))
-        for axis, step, index in moves:
-            terms[axis].append(index if step == 1 else f"{step} * {index}")
-        indices = ", ".join(" + ".join(parts) or "0" for parts in terms)
-        return self._names[operand.buffer] + (f"[{indices}]" if terms else "")
+    def _in_nest(self, nest: LoopNest, position: int) -> str:
+        operand = nest.operands[position]
+        lookups = [(lookup.moves, self._in_nest(nest, lookup.index)) for lookup in operand.lookups]
+        return self._element(operand, [f"d{dim}" for dim in nest.dims], lookups)
 
-
-def _dims(dims: tuple[int, ...]) -> str:
-    return ", ".join(f"d{dim}" for dim in dims)
+    def _element(self, operand: Operand, indices: Sequence[str], lookups: Sequence[tuple[Moves, str]] = ()) -> str:
+        terms = [[self._number(start)] * (start != 0) for start in operand.starts]
+        for moves, index in [*zip(operand.along, indices, strict=True), *lookups]:
+            for axis, step in moves:
+                terms[axis].append(index if step == 1 else f"{self._number(step)} * {index}")
+        subscript = ", ".join(" + ".join(parts) or "0" for parts in terms)
+        return self._name(operand.buffer) + (f"[{subscript}]" if terms else "")
 
 
 def _literal(data: bytes, dtype: str) -> str:

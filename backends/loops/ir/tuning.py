@@ -7,10 +7,18 @@ from dataclasses import dataclass
 class Tuning:
     """The defaults are where timings crossed on a Zen 1 processor, with AVX2."""
 
-    # Choosing regions
-    long_array: int = 256  # elements. Below this a call hides a loop's speed, and a region compiles quicker than stock.
-    negligible_ratio: int = 16  # a node this many times smaller than the largest has no say
-    max_flattened: int = 1024  # elements that a region may copy to flatten an array, which outside is mostly free
+    # Unrolling small loop nests. The limits on ops count each element.
+    always_unrolled: int = 8  # elements
+    unrolled_size: int = 128
+    unrolled_ops: int = 256
+    unrolled_step_ops: int = 4096  # inside a sequential loop
+    short_row: int = 64  # elements, up to which plain arithmetic may go row by row
+    specialized_length: int = 16  # up to which a sequential loop is compiled for the lengths that it is called with
+
+    # Linear algebra, up to which it runs in loops of our own
+    small_product: int = 128  # multiplications
+    small_triangle: int = 48  # rows
+    small_lu: int = 12
 
     # Unrolling tall matrices
     max_columns: int = 16
@@ -53,7 +61,6 @@ TUNINGS = {
     16: Tuning(),
     32: Tuning(),
     64: Tuning(  # refitted on a Zen 5 processor
-        negligible_ratio=32,
         max_columns=32,
         wide_columns=14,
         vector_products=4,

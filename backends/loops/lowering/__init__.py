@@ -1,1 +1,1 @@
-"""From a region's graph to its plan."""
+"""From a region's graph to its dataflow."""

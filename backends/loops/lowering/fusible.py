@@ -4,12 +4,38 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
+from pytensor.compile.ops import DeepCopyOp, ViewOp
+from pytensor.conditional.op import IfElse, LazyIfElse
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.tensor.basic import Alloc, Join, Split
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import ScalarOp, ScalarType
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import (
+    Alloc,
+    AllocDiag,
+    AllocEmpty,
+    ARange,
+    ExtractDiag,
+    Eye,
+    Join,
+    MakeVector,
+    ScalarFromTensor,
+    Split,
+    TensorFromScalar,
+)
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import All, Max, Min, Prod, Sum
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.decomposition.lu import LUFactor, PivotToPermutations
+from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.general import Solve
+from pytensor.tensor.linalg.solvers.psd import CholeskySolve
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.linalg.summary import Det, SLogDet
+from pytensor.tensor.math import All, Argmax, Dot, Max, Min, Prod, Sum
 from pytensor.tensor.math import Any as AnyOf
-from pytensor.tensor.shape import Reshape, Shape_i, SpecifyShape
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -18,27 +44,47 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
+from pytensor.tensor.type_other import NoneTypeT
 
+from ofg import compat
 from ofg.backends.loops.ir.op_traits import dtypes_of, has_hidden_state, has_vector_form
 from ofg.backends.loops.ir.plan import Combine
-from ofg.backends.loops.ir.tuning import Tuning
-from ofg.gradients.rewriting import inc_views
-from ofg.gradients.rewriting.inc_views import IncViews, Index, Scatter, operands_by_write
+from ofg.gradients.rewriting.inc_views import IncViews, Scatter, operands_by_write
 from ofg.graph.rebuilding import core_op, dtype_of
 
 REDUCTIONS: dict[type, Combine] = {Sum: "add", Prod: "multiply", Max: "max", Min: "min", AnyOf: "max", All: "min"}
-_VIEWS = (DimShuffle, Subtensor, Split, Alloc, SpecifyShape, Shape_i)
+_SHAPED = (Subtensor, Split, Alloc, SpecifyShape, Reshape)  # the views whose other inputs are numbers
+_VIEWS = (*_SHAPED, DimShuffle, ExtractDiag, Shape, Shape_i, ScalarFromTensor, TensorFromScalar, ViewOp)
 LOOKUPS = (AdvancedSubtensor, AdvancedIncSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor, IncViews)
+_FAMILIES = (ScalarOp, CheckAndRaise, compat.FinalizedOpFromGraph)  # whose subclasses are read alike
 
 _DTYPES = {*discrete_dtypes, "float32", "float64"}
 # Each array that a kernel reads or keeps for later takes room on its stack, which must stay under 64 KB.
 MAX_LIVE = 200
+MAX_NUMBERS = 8  # elements of an integer array that may be a shape, and so is computed as separate integers
+
+
+def kind_of(op: Any) -> type:
+    """The class by which an op is known. A subclass of any other may compute something else."""
+    return next((family for family in _FAMILIES if isinstance(op, family)), type(op))
 
 
 def is_view(node: Apply) -> bool:
-    """A view touches no element. Each region that needs one has its own copy, and none is a region's result."""
-    return isinstance(node.op, _VIEWS) or (isinstance(node.op, Reshape) and node.inputs[0].type.ndim == 1)
+    """A view touches no element. Each region that needs one has its own copy."""
+    return isinstance(node.op, _VIEWS)
+
+
+def may_be_numbers(variable: Any) -> bool:
+    shape = getattr(variable.type, "shape", ())
+    return dtype_of(variable) in discrete_dtypes and None not in shape and prod(shape) <= MAX_NUMBERS
+
+
+def inner_graphs(node: Apply) -> list[Any]:
+    """Those that a kernel would run for this node."""
+    if isinstance(op := node.op.core_op if isinstance(node.op, Blockwise) else node.op, LazyIfElse):
+        return [op.true_branch.fgraph, op.false_branch.fgraph]
+    return [op.fgraph] if kind_of(op) in (Scan, compat.FinalizedOpFromGraph) else []
 
 
 def is_literal(variable: Variable) -> bool:
@@ -58,40 +104,41 @@ def n_live(variables: Iterable[Variable]) -> float:
     return sum(max(getattr(v.type, "ndim", 0) / 2, 0.5 if is_uniform(v) else 1) for v in variables)
 
 
-def refusal(node: Apply, tuning: Tuning) -> str | None:
+def refusal(node: Apply) -> str | None:
     """Why no region can hold this node, whatever is around it."""
-    if (rule := _RULES.get(type(node.op))) is None:
-        return "it is not elementwise work, a reduction, a join or an indexing"
-    if node.op.destroy_map:
-        return "it works in place"
-    if n_live([*node.inputs, *node.outputs]) > MAX_LIVE:
+    if (rule := _RULES.get(kind_of(node.op))) is None:
+        return "no kernel has a form for it"
+    if isinstance(node.op, Elemwise) and n_live([*node.inputs, *node.outputs]) > MAX_LIVE:
         return "it has too many inputs or outputs for one loop"
-    if has_hidden_state(core_op(node)):
-        return "its scalar op has settings that `==` ignores"
-    numbers = number_inputs(node)
-    if any(dtype_of(variable) == "uint64" and not isinstance(variable, Constant) for variable in numbers):
+    if any(dtype_of(variable) == "uint64" and not isinstance(variable, Constant) for variable in number_inputs(node)):
         return "an index is a uint64"
     for variable in [*node.inputs, *node.outputs]:
-        if variable not in numbers and not (
-            isinstance(variable.type, DenseTensorType) and dtype_of(variable) in _DTYPES
-        ):
-            return f"loops do not hold {dtype_of(variable) or variable.type}"
-    reason = rule(node)
-    if not reason and isinstance(node.op, Reshape) and not is_view(node):
-        return "it flattens a large array" if prod(node.inputs[0].type.shape) > tuning.max_flattened else None
-    return reason
+        is_dense = isinstance(variable.type, DenseTensorType | ScalarType)
+        if not isinstance(variable.type, NoneTypeT) and not (is_dense and dtype_of(variable) in _DTYPES):
+            return f"loops do not hold {dtype_of(variable) if is_dense else type(variable.type).__name__}"
+    for inner in (inner for graph in inner_graphs(node) for inner in graph.toposort()):
+        if reason := refusal(inner):
+            return f"it holds {type(core_op(inner)).__name__}, and {reason}"
+    is_destructive = node.op.destroy_map and not isinstance(node.op, compat.FinalizedOpFromGraph | IncViews)
+    return rule(node) or ("it works in place" if is_destructive else None)
 
 
 def number_inputs(node: Apply) -> Sequence[Variable]:
-    """The inputs that are lengths or positions, which must be known before any loop starts."""
+    """The inputs that are lengths, positions or conditions, which must be known before the node's loops start."""
     op, inputs = node.op, node.inputs
     if isinstance(op, IncViews):
         writes = operands_by_write(op.paths, inputs[1:])
-        return [v for _, views in writes for view, operands in views if isinstance(view, Index) for v in operands]
+        return [v for _, path in writes for view, operands in path if not isinstance(view, Scatter) for v in operands]
     if isinstance(op, LOOKUPS):
         slices = [entry for entry in index_entries(node) if isinstance(entry, slice)]
         return [part for entry in slices for part in (entry.start, entry.stop, entry.step) if part is not None]
-    return inputs[1:] if isinstance(op, (*_VIEWS, Reshape)) else inputs[2:] if isinstance(op, IncSubtensor) else ()
+    if isinstance(op, Scan):
+        return [inputs[0], *op.outer_nitsot(inputs)]
+    if isinstance(op, IfElse | LazyIfElse):
+        return inputs[:1]
+    if isinstance(op, AllocEmpty | ARange | Eye):
+        return inputs
+    return inputs[1:] if isinstance(op, _SHAPED) else inputs[2:] if isinstance(op, IncSubtensor) else ()
 
 
 def index_entries(node: Apply) -> Sequence[Any]:
@@ -99,7 +146,9 @@ def index_entries(node: Apply) -> Sequence[Any]:
 
 
 def _elementwise(node: Apply) -> str | None:
-    if len(node.outputs) > 1 and not has_vector_form(node.op.scalar_op, *dtypes_of(node)):
+    if has_hidden_state(core_op(node)):
+        return "its scalar op has settings that `==` ignores"
+    if len(node.outputs) > 1 and not has_vector_form(core_op(node), *dtypes_of(node)):
         return "it has several outputs and no vector form"
     return None
 
@@ -116,60 +165,61 @@ def accumulator_of(node: Apply) -> str:
     return str(node.op.acc_dtype if isinstance(node.op, Sum | Prod) else node.outputs[0].type.dtype)
 
 
-def _reshape(node: Apply) -> str | None:
-    shapes = node.inputs[0].type.shape, node.outputs[0].type.shape
-    if None in shapes[0] + shapes[1] or 1 not in map(len, shapes) or prod(shapes[0]) != prod(shapes[1]):
-        return "it does not reshape to or from a vector of static length"
-    return None
-
-
-def _slices(entries: Sequence[Any]) -> str | None:
-    steps = [entry.step for entry in entries if isinstance(entry, slice) and entry.step is not None]
-    if all(isinstance(step, Constant) and 0 < abs(int(step.data)) < 2**31 for step in steps):
-        return None
-    return "the step of a slice is not a small constant"
-
-
-def _index_arrays(entries: Sequence[Any]) -> str | None:
-    indices = [entry for entry in entries if not isinstance(entry, slice)]
-    if any(dtype_of(index) == "bool" for index in indices):
+def _gather(node: Apply) -> str | None:
+    if any(dtype_of(index) == "bool" for index in index_entries(node) if not isinstance(index, slice)):
         return "the length of a masked selection depends on the data"
-    if all(map(is_uniform, indices)):
-        return "it looks up a single position"
-    return _slices(entries)
+    return None
 
 
 def _write(node: Apply) -> str | None:
-    op, (base, value, *_) = node.op, node.inputs
-    if value.type.dtype != base.type.dtype or base.type.dtype == "bool":
-        return "it converts what it writes"
-    if isinstance(op, IncSubtensor):
-        return _slices(index_entries(node))
-    if op.set_instead_of_inc or op.ignore_duplicates:
-        return "only the last of a repeated index may land"
-    return _index_arrays(index_entries(node))
+    adds_truths = dtype_of(node.inputs[0]) == "bool" and not node.op.set_instead_of_inc
+    truncates = dtype_of(node.inputs[1]) in float_dtypes and dtype_of(node.inputs[0]) not in float_dtypes
+    return "it converts what it writes" if adds_truths or truncates else None
 
 
-def _view_writes(node: Apply) -> str | None:
-    for _, views in operands_by_write(node.op.paths, node.inputs[1:]):
-        for view, operands in views:
-            if isinstance(view, inc_views.Reshape):
-                return "it writes through a reshape"
-            if isinstance(view, Scatter) and (reason := _index_arrays(operands)):
-                return reason
-            if isinstance(view, Index) and (reason := _slices(unflatten_index_variables(operands, view.idx_list))):
-                return reason
-    return None
+def _scatter(node: Apply) -> str | None:
+    ranks = (index.type.ndim for index in index_entries(node) if not isinstance(index, slice))
+    if (node.op.set_instead_of_inc or node.op.ignore_duplicates) and max(ranks) > 1:
+        return "only the last of a repeated index may land, and its indices have several axes"
+    return _gather(node) or _write(node)
 
 
+def _on_floats(node: Apply) -> str | None:
+    if getattr(node.op, "assume_a", "gen") not in ("gen", "pos", "sym", "her"):
+        return f"it assumes a {node.op.assume_a} matrix"
+    if isinstance(node.op, LUFactor) and len(set(node.inputs[0].type.shape) - {None}) > 1:
+        return "its matrix is not square"
+    return None if dtype_of(node.outputs[0]) in float_dtypes else "its factors would be integers"
+
+
+def _assertion(node: Apply) -> str | None:
+    return None if type(node.op).perform is CheckAndRaise.perform else "it is a check with code of its own"
+
+
+_PLAIN = (
+    Join,
+    MakeVector,
+    AllocEmpty,
+    AllocDiag,
+    ARange,
+    Eye,
+    DeepCopyOp,
+    Argmax,
+    CumOp,
+    Dot,
+    PivotToPermutations,
+    IncViews,
+)
+_LINEAR_ALGEBRA = (Cholesky, SolveTriangular, CholeskySolve, Solve, LUFactor, MatrixInverse, Det, SLogDet)
 _RULES: dict[type, Callable[[Apply], str | None]] = {
-    **dict.fromkeys([*_VIEWS, Join], lambda node: None),
+    **dict.fromkeys([*_VIEWS, *_PLAIN, Scan, IfElse, LazyIfElse, compat.FinalizedOpFromGraph], lambda node: None),
     **dict.fromkeys(REDUCTIONS, _reduction),
+    **dict.fromkeys(_LINEAR_ALGEBRA, _on_floats),
     Elemwise: _elementwise,
-    Reshape: _reshape,
-    Subtensor: lambda node: _slices(index_entries(node)),
-    AdvancedSubtensor: lambda node: _index_arrays(index_entries(node)),
+    ScalarOp: _elementwise,
+    AdvancedSubtensor: _gather,
     IncSubtensor: _write,
-    AdvancedIncSubtensor: _write,
-    IncViews: _view_writes,
+    AdvancedIncSubtensor: _scatter,
+    CheckAndRaise: _assertion,
+    Blockwise: lambda node: refusal(compat.core_node(node)),
 }

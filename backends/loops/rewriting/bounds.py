@@ -9,11 +9,10 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.shape import Shape_i
 
-from ofg.backends.loops.ir.plan import ErrorCode
 from ofg.backends.loops.lowering.fusible import LOOKUPS
 from ofg.graph.rebuilding import core_op
 
-_require: Any = CheckAndRaise(*ErrorCode.INDEX.value)
+_require: Any = CheckAndRaise(IndexError, "An index is out of bounds for its axis.")
 
 
 def guard_lookups(fgraph: FunctionGraph) -> None:

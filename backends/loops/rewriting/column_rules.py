@@ -43,7 +43,7 @@ def rule_for(node: Apply, widths: Widths, tuning: Tuning) -> Rule | None:
     touches_tall = any(short_axis(variable, tuning) is not None for variable in [*node.inputs, *node.outputs])
     return (
         _RULES[type(node.op)](node, tuning)
-        if touches_tall and type(node.op) in _RULES and refusal(node, tuning) is None
+        if touches_tall and type(node.op) in _RULES and refusal(node) is None
         else None
     )
 
@@ -145,7 +145,7 @@ def _selected(node: Apply, tuning: Tuning) -> int | range | None:
         return None
     numbers = [None if bound is None else int(bound.data) for bound in bounds]
     if isinstance(entry, slice):
-        return range(shape[1])[slice(*numbers)] or None
+        return None if numbers[2] == 0 else range(shape[1])[slice(*numbers)] or None
     return int(entry.data) % shape[1] if -shape[1] <= entry.data < shape[1] else None
 
 
@@ -176,7 +176,7 @@ def _write(node: Apply, tuning: Tuning) -> Rule | None:
     target = [base.type.shape[1 - axis]]
     if isinstance(selected, range):
         target.insert(axis, len(selected))
-    if value.type.ndim > len(target) or not _cannot_stretch(value, target):
+    if value.type.dtype != base.type.dtype or value.type.ndim > len(target) or not _cannot_stretch(value, target):
         return None
 
     def build(graph: Unrolled) -> list[Columns]:
@@ -240,6 +240,8 @@ def _gather(node: Apply, tuning: Tuning) -> Rule | None:
 
 def _scatter(node: Apply, tuning: Tuning) -> Rule | None:
     base, value, *_ = node.inputs
+    if node.op.set_instead_of_inc or node.op.ignore_duplicates or value.type.dtype != base.type.dtype:
+        return None
     if (choices := _chosen_in_each_row(node, tuning)) is not None and value.type.shape == node.inputs[2].type.shape:
 
         def spread(graph: Unrolled) -> list[Columns]:

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot
 
-from ofg.backends.loops.ir.op_traits import ELEMENTARY
+from ofg.backends.loops.ir.op_traits import weight_of
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import REDUCTIONS
 from ofg.backends.loops.rewriting.column_rules import Rule, Widths, rule_for
@@ -68,7 +67,7 @@ def _pieces(rules: Mapping[Apply, Rule], tuning: Tuning) -> Iterator[list[Apply]
 
 
 def _pays(rules: Mapping[Apply, Rule], tuning: Tuning) -> bool:
-    size = sum(rule.copies * _size(node, tuning) for node, rule in rules.items())
+    size = sum(rule.copies * weight_of(core_op(node), tuning) for node, rule in rules.items())
     if size > tuning.max_unrolled_ops or not any(rule.mixes for rule in rules.values()):
         return False
     # A matrix that comes from outside has to be packed column by column, which plain arithmetic does not repay.
@@ -80,16 +79,9 @@ def _pays(rules: Mapping[Apply, Rule], tuning: Tuning) -> bool:
     )
     if is_wide and all(type(node.op) in REDUCTIONS for node, rule in rules.items() if rule.mixes):
         return False
-    return not packed or any(_size(node, tuning) > 1 for node in rules)
+    return not packed or any(weight_of(core_op(node), tuning) > 1 for node in rules)
 
 
 def _needs_packing(variable: Variable, tuning: Tuning) -> bool:
     shape = getattr(variable.type, "shape", ())
     return len(shape) == 2 and 1 not in shape and (None in shape or max(shape) >= tuning.min_rows)
-
-
-def _size(node: Apply, tuning: Tuning) -> int:
-    """In plain operations."""
-    if isinstance(op := core_op(node), ScalarLoop):
-        return tuning.max_unrolled_ops
-    return tuning.function_ops if type(op) in ELEMENTARY else 1

@@ -4,10 +4,11 @@ Numba would optimize and compile the kernel again for each function that it is l
 each layout of the arguments. As an object file it is compiled once, at a low level of optimization.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -15,13 +16,13 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import get_cython_function_address
 from pytensor import config
 from pytensor.link.numba.cache import NUMBA_CACHE_PATH
 
-from ofg.backends.loops.codegen.abi import Frame
+from ofg.backends.loops.codegen import blas
 from ofg.backends.loops.codegen.kernel import emit_kernel
-from ofg.backends.loops.ir.op_traits import structure_of
-from ofg.backends.loops.ir.plan import Compute, LoopNest, Plan, Step
+from ofg.backends.loops.ir.plan import Call, Plan
 from ofg.backends.loops.simd.builder import WORD
 from ofg.backends.loops.simd.target import Target
 
@@ -45,26 +46,14 @@ def _version(sources: Path) -> str:
 
 
 def kernel_name(plan: Plan, target: Target) -> str:
-    """A hash of all that the emitter reads."""
-    cells = Frame(plan).lane_functions
-
-    def described(nest: LoopNest, step: Step) -> Any:
-        if not isinstance(step.action, Compute):
-            return step
-        # Of an op without a vector form, a kernel knows only which of the frame's functions to call.
-        op = cells.get(nest.signature(step)) or structure_of(step.action.op)
-        return op, step.action.steps, step.dtype
-
-    nests = [(replace(nest, steps=()), [described(nest, step) for step in nest.steps]) for nest in plan.nests]
-    tile_loops = [(tile_loop.tiled, len(tile_loop.nests)) for tile_loop in plan.tile_loops]
-    key = _version(_SOURCES), target, target.tuning, replace(plan, tile_loops=()), tile_loops, nests
-    return "ofg_" + sha256(repr(key).encode()).hexdigest()
+    """A hash of all that the emitter reads. Of an op without a vector form, that is which function it calls."""
+    cells = [plan.lane_calls.index(signature) for nest in plan.nests for signature in nest.lane_calls]
+    return "ofg_" + sha256(repr((_version(_SOURCES), target, target.tuning, plan, cells)).encode()).hexdigest()
 
 
-def optimized_module(plan: Plan, name: str, target: Target) -> Any:
-    source = emit_kernel(plan, name, target)
+def optimized(source: ir.Module, target: Target) -> Any:
     # The loader puts its table of C functions' addresses with the writable data, but reserves no page for that itself.
-    ir.GlobalVariable(source, WORD, f"{name}_data").initializer = WORD(1)
+    ir.GlobalVariable(source, WORD, f"{source.name}_data").initializer = WORD(1)
     module, machine = llvm.parse_assembly(str(source)), target.machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -74,14 +63,14 @@ def optimized_module(plan: Plan, name: str, target: Target) -> Any:
     return module
 
 
-def _object_code(plan: Plan, name: str, target: Target) -> bytes:
+def _object_code(name: str, emit: Callable[[], ir.Module], target: Target) -> bytes:
     path = NUMBA_CACHE_PATH / f"{name}.o"
     if config.numba__cache and path.exists():
         # A file that was cut short, as by a full disk or a power failure, is made again.
         stored = path.read_bytes()
         if stored[:32] == sha256(stored[32:]).digest():
             return stored[32:]
-    code = target.machine().emit_object(optimized_module(plan, name, target))
+    code = target.machine().emit_object(optimized(emit(), target))
     if config.numba__cache:
         # Not a temporary file, which only its owner could read.
         with TemporaryDirectory(dir=path.parent) as folder:
@@ -93,14 +82,32 @@ def _object_code(plan: Plan, name: str, target: Target) -> bytes:
     return code
 
 
-@global_compiler_lock
 def load_kernel(plan: Plan, target: Target) -> Kernel:
     """The target must be one that this machine can run."""
-    if (name := kernel_name(plan, target)) not in _loaded:
+    if plan.every(Call):
+        _link_blas()
+    return load(name := kernel_name(plan, target), lambda: emit_kernel(plan, name, target), target)
+
+
+@cache
+def _link_blas() -> None:
+    for (routine, library), kind in product(blas.LIBRARIES.items(), "sd"):
+        address = get_cython_function_address(f"scipy.linalg.cython_{library}", kind + routine)
+        llvm.add_symbol(blas.PREFIX + kind + routine, address)
+
+
+def versioned(name: str, target: Target) -> str:
+    return f"{name}_{sha256(repr((_version(_SOURCES), target)).encode()).hexdigest()}"
+
+
+@global_compiler_lock
+def load(name: str, emit: Callable[[], ir.Module], target: Target) -> Kernel:
+    """The function of this name, which must change whenever its module would."""
+    if name not in _loaded:
         # MCJIT, as in Numba: llvmlite's newer linker is missing on Windows. The small code model needs a kernel's
         # constants near its code, and llvmlite's memory manager (`use_lmm`) puts all of an object in one block.
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine(), use_lmm=True)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(plan, name, target)))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(name, emit, target)))
         engine.finalize_object()
         _loaded[name] = Kernel(name, engine.get_function_address(name), engine)
         llvm.add_symbol(name, _loaded[name].address)

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from ofg.backends.loops.codegen.abi import Frame
-from ofg.backends.loops.ir.plan import ErrorCode, Plan, Signature
-from ofg.backends.loops.runtime.cache import load_kernel
-from ofg.backends.loops.simd.target import Target
+from ofg.backends.loops.ir.plan import Signature, Storage
+from ofg.backends.loops.runtime.variants import Variants, last_exception
+from ofg.backends.loops.simd.builder import CELL
 
 _WORD = ctypes.c_int64
-_KERNEL = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)
+_ON_TWO_WORDS = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)
 _LANE_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, *[_WORD] * 5)
-_ERRORS = {error.status: error for error in ErrorCode}
 
 
 class Launcher:
@@ -22,37 +21,51 @@ class Launcher:
     A call releases the GIL, and threads may share a launcher. An op without a vector form runs in Python.
     """
 
-    def __init__(self, plan: Plan, target: Target) -> None:
-        self._frame, self._arguments, self._results = Frame(plan), plan.arguments, plan.results
-        self.kernel = load_kernel(plan, target)
-        self._function = _KERNEL(self.kernel.address)
+    def __init__(self, variants: Variants) -> None:
+        self.variants, self._plan, self._frame = variants, variants.plan, Frame(variants.plan)
+        self._launch = _ON_TWO_WORDS(variants.dispatcher.address)
+
+    def allocate(self, n_bytes: int) -> np.ndarray:
+        return np.empty(n_bytes, "uint8")
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         self._check(arrays)
-        frame, raised = (_WORD * self._frame.size)(), list[BaseException]()
+        frame, raised, memory = (_WORD * self._frame.size)(), list[BaseException](), dict[int, np.ndarray]()
         for cell, array in zip(self._frame.arguments, arrays, strict=True):
             frame[cell : cell + 1 + 2 * array.ndim] = [array.ctypes.data, *array.shape, *array.strides]
+
+        def allocate(owner: int, n_bytes: int) -> int:
+            try:
+                memory[(owner - ctypes.addressof(frame)) // CELL] = block = self.allocate(n_bytes)
+            except MemoryError:
+                return 0
+            return block.ctypes.data
+
         callbacks = {cell: _by_lane(signature, raised) for signature, cell in self._frame.lane_functions.items()}
+        callbacks[Frame.ALLOCATE] = _ON_TWO_WORDS(allocate)
         for cell, callback in callbacks.items():
             frame[cell] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        if self._launch(self.variants.address, ctypes.addressof(frame)):
+            raise raised[0] if raised else last_exception()
 
-        def call(execute: bool) -> None:
-            if status := self._function(ctypes.addressof(frame), execute):
-                raise raised[0] if raised else _ERRORS[status].exception()
-
-        call(execute=False)
         results = []
-        for cell, buffer in zip(self._frame.results, self._results, strict=True):
-            results.append(np.empty(frame[cell + 1 : cell + 1 + len(buffer.shape)], buffer.dtype))
-            frame[cell] = results[-1].ctypes.data
-        call(execute=True)
+        for cell, window in zip(self._frame.results, self._plan.results, strict=True):
+            buffer, rank = self._plan.buffers[window.operand.buffer], len(window.shape)
+            address, *numbers = frame[cell + 1 : cell + 2 + 2 * rank]
+            if buffer.storage is Storage.ARGUMENT:
+                results.append(arrays[buffer.position])
+            elif 0 in numbers[:rank]:
+                results.append(np.empty(numbers[:rank], buffer.dtype))
+            else:
+                offset = address - memory[cell].ctypes.data
+                results.append(np.ndarray(numbers[:rank], buffer.dtype, memory[cell], offset, numbers[rank:]))
         return results
 
     def _check(self, arrays: tuple[Any, ...]) -> None:
         """A kernel trusts the types of its arguments, and checks only their lengths."""
-        if len(arrays) != len(self._arguments):
-            raise TypeError(f"The kernel takes {len(self._arguments)} arrays, not {len(arrays)}.")
-        for position, (array, (dtype, rank)) in enumerate(zip(arrays, self._arguments, strict=True)):
+        if len(arrays) != len(self._plan.arguments):
+            raise TypeError(f"The kernel takes {len(self._plan.arguments)} arrays, not {len(arrays)}.")
+        for position, (array, (dtype, rank)) in enumerate(zip(arrays, self._plan.arguments, strict=True)):
             if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim != rank:
                 given = (
                     f"a {array.ndim}-d {array.dtype} array"

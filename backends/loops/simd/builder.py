@@ -182,6 +182,9 @@ class Code:
         signature = ir.FunctionType(WORD, [WORD] * len(arguments))
         return self.call(cgutils.get_or_insert_function(self.builder.module, signature, name), *arguments)
 
+    def call_address(self, function: Integer, *arguments: Integer) -> Int:
+        return self.call(self.pointer(function, ir.FunctionType(WORD, [WORD] * len(arguments))), *arguments)
+
     def call_shared(self, name: str, define: Callable[..., Integer | None], *arguments: Integer) -> Int:
         """Call a function that `define(code, *parameters)` emits, the first time that this name is used."""
         module = self.builder.module

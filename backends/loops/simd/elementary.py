@@ -21,8 +21,19 @@ def _format(x: Vector) -> tuple[int, int]:
     return info.nmant, info.maxexp - 1
 
 
+def _estrin(x: Vector, terms: Sequence[Operand]) -> Vector:
+    """Estrin's scheme: neighbours are paired, so that the longest chain grows with the logarithm of the degree."""
+    level = [x.like(term) for term in terms]
+    while len(level) > 1:
+        pairs = [high.multiply_add(x, low) for low, high in zip(level[::2], level[1::2], strict=False)]
+        level, x = pairs + level[2 * len(pairs) :], x * x
+    return level[0]
+
+
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """Horner's rule on the even and odd terms apart, which halves the chain of dependent operations."""
+    if x.lanes.is_awaited:
+        return _estrin(x, coefficients)
     square, halves = x * x, []
     for *lower, highest in (coefficients[0::2], coefficients[1::2]):
         total = x.like(highest)
@@ -63,7 +74,37 @@ def _exp_parts(x: Vector, correction: Vector | None = None) -> tuple[Vector, Vec
     return q, (half << fraction_bits).view(x.dtype), ((shifted.bits - half) << fraction_bits).view(x.dtype)
 
 
+def _nearest_power_of_two(x: Vector, factor: float = 1) -> tuple[Vector, Vector, Vector]:
+    """`k, 2**k, r` with factor * x = k log(2) + r but for the rounding of log(2). 2**k must be a normal number."""
+    fraction_bits, bias = _format(x)
+    shift = 1.5 * 2**fraction_bits + bias
+    shifted = x.multiply_add(factor / math.log(2), shift)
+    k = shifted - shift
+    return k, (shifted.bits << fraction_bits).view(x.dtype), k.multiply_add(-math.log(2), x * factor)
+
+
+def _awaited_exp(x: Vector) -> Vector:
+    """A third shorter in its longest chain, as only a result near either end of the range takes two scales."""
+    (fraction_bits, bias), limit = _format(x), _exp_limit(x)
+    k, scale, r = _nearest_power_of_two(where(x < -limit, -limit, x))
+    lost = float(sum(map(Fraction, LN2[x.dtype.name])) - Fraction(float(x.dtype.type(math.log(2)))))
+    q, correction = _estrin(r, [-0.0, 1, *EXP[x.dtype.name]]), k * -lost
+
+    def scaled(scale: Vector) -> Vector:
+        corrected = correction.multiply_add(scale, scale)
+        return q.multiply_add(corrected, corrected)
+
+    def near_the_ends() -> Vector:
+        far = where(x < 0, x.like(2.0 ** -(bias // 2)), 2.0 ** (bias // 2))
+        return where(x > limit, math.inf, scaled((scale.bits + x.like(1).bits - far.bits).view(x.dtype)) * far)
+
+    edge = math.floor((bias - fraction_bits) * math.log(2))
+    return patched(scaled(where(x < -edge, 0, scale)), (abs(x) > edge) & (x > -limit), near_the_ends)
+
+
 def exp(x: Vector, correction: Vector | None = None) -> Vector:
+    if x.lanes.is_awaited and x.lanes.target.has_fma and correction is None:
+        return _awaited_exp(x)
     q, a, b = _exp_parts(x, correction)
     return q.multiply_add(a, a) * b
 
@@ -101,7 +142,11 @@ def _log_from_parts(k: Vector, f: Vector, plus: float = 0) -> Vector:
     s = f / (f + 2)
     z = s * s
     ln2_head, ln2_rest = LN2[f.dtype.name]
-    small = s.multiply_add(z.multiply_add(polynomial(z, LOG[f.dtype.name]), -f), k * ln2_rest)
+    series = polynomial(z, LOG[f.dtype.name])
+    if f.lanes.is_awaited:  # two more operations, but off the longest chain
+        small = (s * z).multiply_add(series, s.multiply_add(-f, k * ln2_rest))
+        return (k.multiply_add(ln2_head, plus) if plus else k * ln2_head) + (f + small)
+    small = s.multiply_add(z.multiply_add(series, -f), k * ln2_rest)
     return k.multiply_add(ln2_head, plus) + (f + small) if plus else k.multiply_add(ln2_head, f + small)
 
 
@@ -129,6 +174,8 @@ def log(x: Vector, plus: float = 0) -> Vector:
 
     def unusual() -> Vector:
         is_subnormal = (x > 0) & (x < float(np.finfo(x.dtype).tiny))
+        if x.lanes.is_awaited:  # any call, however rare, makes LLVM keep the loop's values on the stack
+            return where(is_subnormal, _log_from_parts(*_log_parts_of_any_size(x), plus), _log_at_edges(x))
         return patched(_log_at_edges(x), is_subnormal, lambda: x.from_libm("log") + plus)
 
     return patched(_log_from_parts(*_log_parts(x)[:2], plus), _is_unusual(x), unusual)
@@ -249,5 +296,7 @@ def log1mexp(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    shrunk = expm1(abs(x) * -2)
-    return (shrunk / (shrunk + 2)).intrinsic("copysign", x)
+    # With exp(-2 |x|) = (1 + q) * scale. What rounding log(2) loses shrinks with the scale, and so never counts.
+    _, scale, r = _nearest_power_of_two(where(abs(x) > 20, 20, abs(x)), -2)
+    q = polynomial(r, EXP[x.dtype.name]).multiply_add(r * r, r)
+    return (q.multiply_add(scale, scale - 1) / q.multiply_add(scale, scale + 1)).intrinsic("copysign", x)

@@ -45,6 +45,8 @@ FORMS: dict[type, VectorForm] = {
     ps.Erfcx: special.erfcx,
     ps.GammaLn: special.gammaln,
     ps.Psi: special.digamma,
+    ps.TriGamma: lambda x: special.polygamma(x.like(1), x),
+    ps.PolyGamma: special.polygamma,
     ps.TrueDiv: operator.truediv,
     ps.Reciprocal: lambda x: 1 / x,
     ps.Sqrt: _intrinsic("sqrt"),

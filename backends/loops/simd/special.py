@@ -6,17 +6,21 @@ leading term plus a ratio of polynomials, which keeps the ratio's rounding error
 
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from ofg.backends.loops.simd import coefficients as fitted
 from ofg.backends.loops.simd.elementary import exact_product, exp, log, polynomial
-from ofg.backends.loops.simd.vectors import Vector, patched, where
+from ofg.backends.loops.simd.vectors import MutableVector, Vector, patched, where
 
 _HALF_ROOT_PI = 0.886226925452758  # math.sqrt(math.pi) / 2 is one unit too low
 _ERF_EDGE = 2.25
 _GAMMA_EDGE = 3.5
+_BERNOULLI = list(
+    map(Fraction, ["1/6", "-1/30", "1/42", "-1/30", "5/66", "-691/2730", "7/6", "-3617/510", "43867/798"])
+)
 
 
 def _parts(x: Vector, table: Mapping[str, Sequence[Sequence[float]]]) -> tuple[Vector, Vector]:
@@ -124,3 +128,49 @@ def digamma(x: Vector) -> Vector:
 
     positive = _either(x, size < _GAMMA_EDGE, small, asymptotic)
     return patched(positive, x < 0, reflected)
+
+
+def _factorial_over_power(n: Vector, x: Vector) -> Vector:
+    """n! / x**(n + 1), a factor at a time, so that neither overflows by itself."""
+    inverse = 1 / x
+    result, k = MutableVector(inverse), MutableVector(x.like(1))
+    with x.lanes.code.while_(lambda: (k.get() <= n).any()):
+        result.set(where(k.get() <= n, result.get() * (k.get() * inverse), result.get()))
+        k.set(k.get() + 1)
+    return result.get()
+
+
+def _zeta_sum(n: Vector, x: Vector) -> Vector:
+    """n! times the sum of (x + k)**-(n + 1) over k >= 0, for x >= 0: the first terms, and then Euler and Maclaurin's."""
+    total, y, edge = MutableVector(x.like(0)), MutableVector(x), n.multiply_add(1.25, 10)
+    with x.lanes.code.while_(lambda: (y.get() < edge).any()):
+        is_near = y.get() < edge
+        total.set(total.get() + where(is_near, _factorial_over_power(n, y.get()), 0))
+        y.set(where(is_near, y.get() + 1, y.get()))
+    square, series = 1 / (y.get() * y.get()), x.like(0)
+    for j, number in reversed(list(enumerate(_BERNOULLI, start=1))):
+        series = ((n + 2 * j) * (n + (2 * j + 1)) * square).multiply_add(series, float(number / math.factorial(2 * j)))
+    correction = n * ((n + 1) * square).multiply_add(series, 0.5 / y.get())
+    leading = _factorial_over_power(n - 1, y.get())
+    return total.get() + leading.multiply_add(correction, leading)
+
+
+def polygamma(order: Vector, given: Vector) -> Vector:
+    """In float64. As in SciPy, an order above 170 overflows, and a negative one gives NaN."""
+    x, wanted = given.astype("float64"), order.astype("float64")
+    n = where((wanted >= 1) & (wanted <= 170), wanted, 1)
+    sign = where(((wanted * 0.5).intrinsic("floor") * 2).equals(wanted), x.like(-1), 1)
+
+    def reflected() -> Vector:
+        # The terms below zero are those of a sum that starts at 1 - fraction, less those from 1 - x on.
+        fraction, sums = x - x.intrinsic("floor"), MutableVector(x.like(0))
+        with x.lanes.code.loop(3) as part:
+            which = x.lanes.of_int(part, "int64")
+            start = where(which.equals(0), x.intrinsic("ceil") - x, where(which.equals(1), fraction, 1 - x))
+            weight = where(which.equals(0), sign, where(which.equals(1), 1, -sign))
+            sums.set(_zeta_sum(n, abs(start)).multiply_add(weight, sums.get()))
+        return where(x.equals(x.intrinsic("floor")), math.inf, sums.get())
+
+    result = patched(_zeta_sum(n, abs(x)), x < 0, reflected)
+    result = (where(wanted > 170, math.inf, result) * sign).nan_where(wanted < 0)
+    return patched(result, wanted.equals(0), lambda: digamma(x)).astype(given.dtype)

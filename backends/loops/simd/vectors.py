@@ -4,7 +4,7 @@ No operation carries a fast-math flag. Even contraction is unsafe in a user's gr
 `a * b - maximum(a * b, c)` with a rounding error that `exp` can blow up. Code asks for `multiply_add`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +35,9 @@ class Lanes:
     code: Code
     width: int
     target: Target
+    is_awaited: bool = (
+        False  # whether the next step of a loop waits for them, so that latency counts and not throughput
+    )
 
     @property
     def builder(self) -> Any:
@@ -80,6 +83,28 @@ class Lanes:
     def load(self, address: Integer, dtype: np.dtype) -> "Vector":
         pointer = self.code.pointer(address, self.type_of(dtype, in_memory=True))
         return Vector(self, self.builder.load(pointer, align=1), _stored_as(dtype)).astype(dtype)
+
+    def load_where(self, valid: "Vector", address: Integer, dtype: np.dtype) -> "Vector":
+        """Floats, and zero in the other lanes, whose memory is not touched. One lane is always valid."""
+        if self.width == 1:
+            return self.load(address, dtype)
+        zeros = self.constant(0, dtype).value
+        return Vector(self, self.masked("load", zeros.type, dtype, address, valid, after=[zeros]), dtype)
+
+    def masked(
+        self,
+        name: str,
+        result: Any,
+        dtype: np.dtype,
+        address: Integer,
+        valid: "Vector",
+        before: Any = (),
+        after: Any = (),
+    ) -> ir.Value:
+        arguments = [*before, self.code.pointer(address, self.type_of(dtype)), _INT32(1), valid.value, *after]
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        full_name = f"llvm.masked.{name}.v{self.width}f{8 * dtype.itemsize}.p0"
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, full_name), arguments)
 
 
 def _stored_as(dtype: np.dtype) -> np.dtype:
@@ -206,6 +231,12 @@ class Vector:
         lanes = self.lanes.on(self.lanes.code, len(order))
         return Vector(lanes, self.builder.shuffle_vector(self.value, self.value, mask), self.dtype)
 
+    def blended(self, other: "Vector", lanes: Container[int]) -> "Vector":
+        """With these lanes from the other."""
+        width = self.lanes.width
+        mask = ir.Constant(ir.VectorType(_INT32, width), [lane + width * (lane in lanes) for lane in range(width)])
+        return Vector(self.lanes, self.builder.shuffle_vector(self.value, other.value, mask), self.dtype)
+
     def halves(self) -> tuple["Vector", "Vector"]:
         order = range(self.lanes.width)
         return self.shuffled(order[: len(order) // 2]), self.shuffled(order[len(order) // 2 :])
@@ -220,6 +251,11 @@ class Vector:
     def store(self, address: Integer) -> None:
         stored = self.astype(_stored_as(self.dtype)).value
         self.builder.store(stored, self.lanes.code.pointer(address, stored.type), align=1)
+
+    def store_where(self, valid: "Vector", address: Integer) -> None:
+        if self.lanes.width == 1:
+            return self.store(address)
+        self.lanes.masked("store", ir.VoidType(), self.dtype, address, valid, before=[self.value])
 
 
 class MutableVector:
@@ -256,6 +292,8 @@ def patched(usual: Vector, condition: Vector, other: Callable[[], Vector], is_ra
 def maximum(x: Vector, y: Vector) -> Vector:
     """NaN if either is. Only a comparison and an `or` depend on `x`, which suits a running maximum."""
     larger = where(y > x, y, x)
+    if x.is_float and x.lanes.is_awaited:  # one of the two orders keeps a NaN, and no mask has to be made
+        return (larger.bits | where(x > y, x, y).bits).view(x.dtype)
     return larger.nan_where(y.differs(y)) if x.is_float else larger
 
 

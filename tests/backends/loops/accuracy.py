@@ -1,15 +1,14 @@
 """Measure the vector maths against mpmath. As a program, print the table in docs/numba.md."""
 
 import sys
-from functools import cache
+from functools import cache, partial
 
 import mpmath as mp
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 
-from ofg.backends.loops.runtime.launch import Launcher
-from ofg.backends.loops.simd.target import host_target
-from tests.backends.loops.support import plan_of
+from tests.backends.loops.support import launcher
 
 
 def log1mexp(x):
@@ -24,10 +23,19 @@ def digamma(x):
     return mp.digamma(x) if x > 0 else mp.digamma(1 - x) - mp.pi * mp.cospi(x) / mp.sinpi(x)
 
 
+def polygamma(n, x):
+    if x > 0:
+        return mp.polygamma(n, x)
+    fraction = x - mp.floor(x)
+    return mp.polygamma(n, fraction) - (-1) ** n * (mp.polygamma(n, mp.ceil(x) - x) - mp.polygamma(n, 1 - x))
+
+
 def magnitude(name, x, exact):
     """What the error is measured against. Among the zeros on the negative axis, that is not the result alone."""
     if x < 0 and name in ("gammaln", "digamma"):
         return max(abs(exact), 1, digamma(1 - x) if name == "digamma" else 0)
+    if x < 0 and name.startswith("polygamma"):
+        return max(abs(exact), 24 * 2**5)
     return exact
 
 
@@ -48,16 +56,21 @@ FUNCTIONS = {
     "cos": (pt.cos, mp.cos, (-np.inf, np.inf)),
     "gammaln": (pt.gammaln, lambda x: mp.loggamma(x).real, (-1e5, np.inf)),
     "digamma": (pt.digamma, digamma, (-1e5, np.inf)),
+    "trigamma": (partial(pt.polygamma, 1), partial(polygamma, 1), (-1e5, np.inf)),
+    "polygamma(4, x)": (partial(pt.polygamma, 4), partial(polygamma, 4), (-1e5, np.inf)),
     "pow": (pt.pow, mp.power, (0, np.inf)),
 }
 
 
 @cache
-def compile_in_loop(function, dtype, n_arguments=1, target=None):
+def compile_in_loop(function, dtype, n_arguments=1, target=None, in_scan=False):
+    """A scan's step has forms of its own for some functions, which take less time from argument to result."""
     inputs = [pt.vector(dtype=dtype) for _ in range(n_arguments)]
-    plan = plan_of(inputs, [function(*inputs)])
-    assert not plan.lane_calls
-    kernel = Launcher(plan, target or host_target())
+    kernel = launcher(
+        inputs, [pytensor.map(function, inputs, return_updates=False) if in_scan else function(*inputs)], target
+    )
+    assert not kernel.variants.plan.lane_calls
+    assert bool(kernel.variants.plan.tile_loops) != in_scan
     return lambda *arrays: kernel(*arrays)[0]
 
 
@@ -79,7 +92,7 @@ def sample(name, dtype, size):
     x = np.concatenate([magnitudes, near, 1 + near, -1 + near, *spread]).astype(dtype)
     low, high = FUNCTIONS[name][2]
     x = x[(x > low) & (x < high)]
-    if name in ("gammaln", "digamma"):
+    if "gamma" in name:
         x = x[(x > 0) | (x != np.round(x))]
     if name != "pow":
         return [x]
@@ -90,11 +103,11 @@ def sample(name, dtype, size):
 
 
 @mp.workprec(150)
-def worst_error(name, dtype, size, target=None):
+def worst_error(name, dtype, size, target=None, in_scan=False):
     """The largest error, in units in the last place of the exact result."""
     function, reference, _ = FUNCTIONS[name]
     arguments, info = sample(name, dtype, size), np.finfo(dtype)
-    worst, results = 0.0, compile_in_loop(function, dtype, len(arguments), target)(*arguments)
+    worst, results = 0.0, compile_in_loop(function, dtype, len(arguments), target, in_scan)(*arguments)
     for got, *point in zip(results, *arguments, strict=True):
         exact = reference(*(mp.mpf(float(value)) for value in point))
         if abs(exact) > float(info.max):
@@ -109,6 +122,9 @@ def worst_error(name, dtype, size, target=None):
 
 if __name__ == "__main__":
     size = int(sys.argv[1]) if len(sys.argv) > 1 else 30_000
-    print("| Function | float64 | float32 |\n|---|---|---|")
+    print("| Function | float64 | float32 | In a scan: float64 | float32 |\n|---|---|---|---|---|")
     for name in FUNCTIONS:
-        print(f"| `{name}` | {worst_error(name, 'float64', size):.2f} | {worst_error(name, 'float32', size):.2f} |")
+        errors = (
+            worst_error(name, dtype, size, in_scan=flag) for flag in (False, True) for dtype in ("float64", "float32")
+        )
+        print(f"| `{name}` | {' | '.join(f'{error:.2f}' for error in errors)} |")

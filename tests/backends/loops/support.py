@@ -1,14 +1,18 @@
 """Plans and kernels of graphs as they are written, without PyTensor's rewrites or Numba's compiler."""
 
+from functools import partial
+
 import pytest
 from pytensor.graph.fg import FunctionGraph
 
+from ofg.backends.loops.codegen.kernel import emit_kernel
 from ofg.backends.loops.fusion.region import Region, fuse_regions
 from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.planner import plan_region
+from ofg.backends.loops.planning.planner import plan_region
+from ofg.backends.loops.runtime.cache import optimized
 from ofg.backends.loops.runtime.launch import Launcher
+from ofg.backends.loops.runtime.variants import Variants
 from ofg.backends.loops.simd.target import host_target
-from ofg.graph.body import Body
 
 TUNING = Tuning()
 # The generic processor has 128-bit vectors and, on x86, no fused multiply-add.
@@ -21,8 +25,7 @@ def skip_unless_the_host_has(features):
 
 
 def plan_of(inputs, outputs, tuning=TUNING):
-    body = Body(inputs, outputs)
-    return plan_region(body.inputs, body.nodes, body.outputs, tuning)
+    return plan_region(inputs, outputs, tuning)
 
 
 def plans_of(outputs, tuning=TUNING):
@@ -33,4 +36,9 @@ def plans_of(outputs, tuning=TUNING):
 
 
 def launcher(inputs, outputs, target=None):
-    return Launcher(plan_of(inputs, outputs), target or host_target())
+    target = target or host_target()
+    return Launcher(Variants(partial(plan_region, inputs, outputs, target.tuning), target))
+
+
+def optimized_module(plan, target):
+    return optimized(emit_kernel(plan, "kernel", target), target)

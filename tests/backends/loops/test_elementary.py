@@ -13,6 +13,8 @@ from tests.backends.loops.support import OTHER_PROCESSORS, launcher, skip_unless
 from tests.support import ROOT
 
 each_dtype = pytest.mark.parametrize("dtype", ["float64", "float32"])
+in_either_form = pytest.mark.parametrize("in_scan", [False, True], ids=["flat", "in a scan"])
+BOUNDS = {"trigamma": 7, "polygamma(4, x)": 16}  # ULP: 3 n + 4
 IEEE = {
     "exp": np.exp,
     "expm1": np.expm1,
@@ -59,19 +61,30 @@ def assert_same_ieee(got, expected):
     assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @each_dtype
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_error_is_within_four_ulp(name, dtype):
-    assert worst_error(name, dtype, size=250) <= 4
+@in_either_form
+def test_error_is_within_its_bound(name, dtype, in_scan):
+    assert worst_error(name, dtype, size=250, in_scan=in_scan) <= BOUNDS.get(name, 4)
 
 
 @each_dtype
 @pytest.mark.parametrize("name", IEEE)
-def test_nan_infinities_zeros_and_subnormals(name, dtype):
-    x = special_values(dtype)
+@pytest.mark.parametrize("in_scan", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_nan_infinities_zeros_and_subnormals(name, dtype, in_scan):
+    x, function = special_values(dtype), compile_in_loop(FUNCTIONS[name][0], dtype, in_scan=in_scan)
     with np.errstate(all="ignore"):
-        assert_same_ieee(compile_in_loop(FUNCTIONS[name][0], dtype)(x), IEEE[name](x.astype(float)).astype(dtype))
+        assert_same_ieee(function(x), IEEE[name](x.astype(float)).astype(dtype))
+
+
+def test_polygamma_of_any_order_agrees_with_scipy():
+    orders, points = pt.lvector(), pt.dvector()
+    x = [0.0, 1e-3, 0.3, 1, 2.5, 17, 230.5, 1e9, -0.3, -2, -7.6, np.inf, np.nan]
+    n, x = (grid.ravel() for grid in np.meshgrid([0, 1, 2, 3, 7, 20, 60], x))
+    kernel = launcher([orders, points], [pt.polygamma(orders, points)])
+    assert not kernel.variants.plan.lane_calls
+    assert_allclose(kernel(n, x)[0], special.polygamma(n, x), rtol=1e-13, atol=1e-300)
 
 
 @each_dtype
@@ -94,7 +107,9 @@ def test_log_beside_a_power_of_the_same_base():
 def test_other_processors(cpu, features):
     skip_unless_the_host_has(features)
     target = Target(host_target().triple, cpu, features)
-    assert max(worst_error(name, dtype, 40, target) for name in FUNCTIONS for dtype in ("float64", "float32")) <= 4
+    for name, dtype in itertools.product(FUNCTIONS, ["float64", "float32"]):
+        assert worst_error(name, dtype, 40, target) <= BOUNDS.get(name, 4), name
+        assert name not in ("exp", "log", "tanh") or worst_error(name, dtype, 40, target, in_scan=True) <= 4, name
 
 
 def test_committed_coefficients_are_the_generated_ones():

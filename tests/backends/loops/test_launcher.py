@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.tensor.elemwise import Elemwise
 
 from ofg.backends.loops.ir.tuning import TUNINGS
+from ofg.backends.loops.runtime.cache import kernel_name
 from ofg.backends.loops.simd.target import host_target
 from tests.backends.loops.support import launcher
 from tests.backends.numba.random_graphs import LAYOUTS
@@ -67,9 +68,10 @@ def test_any_shape_and_layout_is_read_in_place(rows, long, short, is_tall, first
     ids=["narrow", "wide"],
 )
 def test_a_tuning_changes_the_kernel_and_not_the_results(rows, changes, monkeypatch):
+    before = kernel_name(rows.variants.plan, host_target())
     monkeypatch.setitem(TUNINGS, host_target().register_bytes, replace(host_target().tuning, **changes))
     tuned = launcher([M, x], weighted_rows(pt, M, x))
-    assert tuned.kernel != rows.kernel
+    assert kernel_name(tuned.variants.plan, host_target()) != before
     for shape in [(1, 1), (3, 700), (700, 3), (65, 129)]:
         assert_agrees_with_numpy(tuned, rng.normal(size=shape), rng.normal(size=shape[1]))
 
@@ -80,9 +82,9 @@ def test_numba_compiles_nothing():
     assert not recorder.buffer
 
 
-def test_an_index_that_is_no_tensor_is_passed_as_int64():
+def test_an_index_that_is_no_tensor_is_passed_in_its_own_dtype():
     start = ps.int8()
-    assert_array_equal(launcher([x, start], [-x[start:]])(np.arange(4.0), np.array(-1, "int64")), [[-3]])
+    assert_array_equal(launcher([x, start], [-x[start:]])(np.arange(4.0), np.array(-1, "int8")), [[-3]])
 
 
 def test_threads_share_a_launcher(rows):

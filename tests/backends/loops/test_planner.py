@@ -9,7 +9,8 @@ import pytest
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape_i
 
-from ofg.backends.loops.ir.plan import Compute, ErrorCode, Storage
+from ofg.backends.loops.ir import errors
+from ofg.backends.loops.ir.plan import Check, Compute, Storage
 from ofg.backends.loops.ir.printer import format_plan
 from ofg.backends.loops.ir.tuning import TUNINGS
 from tests.backends.loops.support import TUNING, plan_of, plans_of
@@ -36,40 +37,35 @@ def normalized(values, axis):
 
 def test_a_row_s_sum_is_used_again_within_its_tile():
     assert format_plan(plan_of([M], [normalized(pt.exp(M), 1)])) == dedent("""\
-        d0 < a0.shape[0]
-        d1 < a0.shape[1]
-        t0: tile float64[d0], from the identity of add
-        t1: tile float64[d0, d1]
+        t0: tile float64[d0, d1]
+        t1: tile float64[d0], from the identity of add
         r0: result float64[a0.shape[0], a0.shape[1]]
         for each tile of d0:
-          for d0, d1:
+          for d0 < a0.shape[0], d1 < a0.shape[1]:
             v0 = a0[d0, d1]
             v1 = Exp(v0)
-            t0[d0] += v1
-            t1[d0, d1] = v1
-          for d0, d1:
-            v0 = t1[d0, d1]
-            v1 = t0[d0]
+            t1[d0] += v1
+            t0[d0, d1] = v1
+          for d0 < a0.shape[0], d1 < a0.shape[1]:
+            v0 = t0[d0, d1]
+            v1 = t1[d0]
             v2 = TrueDiv(v0, v1)
             r0[d0, d1] = v2""")
 
 
 def test_a_gather_and_a_strided_write():
-    assert format_plan(plan_of([x, at], [pt.concatenate([x[at], x[::-2] * 2.5])])) == dedent("""\
-        n3 = first(a0.shape[0], None, -2)
-        n4 = count(a0.shape[0], None, None, -2)
-        n6 = a1.shape[0] + n4
-        d0 < n4
-        d1 < a1.shape[0]
-        r0: result float64[n6]
+    assert format_plan(plan_of([x, at], [pt.concatenate([x[at], x[::-1] * 2.5])])) == dedent("""\
+        n2 = a0.shape[0] - 1
+        n3 = a1.shape[0] + a0.shape[0]
+        r0: result float64[n3]
         for each tile of d1:
-          for d1:
+          for d1 < a1.shape[0]:
             v0 = a0[a1[d1]]
             v1 = Identity(v0)
             r0[d1] = v1
         for each tile of d0:
-          for d0:
-            v0 = a0[n3 + -2 * d0]
+          for d0 < a0.shape[0]:
+            v0 = a0[n2 + -1 * d0]
             v1 = 2.5
             v2 = Mul(v0, v1)
             r0[a1.shape[0] + d0] = v2""")
@@ -79,7 +75,7 @@ def test_outputs_of_one_op_and_a_length_as_a_value_are_printed():
     u = ps.float64()
     both = Elemwise(ps.Composite([u], [ps.exp(u), ps.sin(u)]))(x)
     text = format_plan(plan_of([x], [both[1] * pt.shape_padleft(Shape_i(0)(x))]))
-    assert "v1 = Composite(v0)\n    v2 = v1[1]\n    v3 = a0.shape[0]\n" in text
+    assert "v1 = Composite(v0)\n    v2 = v1[1]\n    v3 = (a0.shape[0])\n" in text
 
 
 def test_a_total_that_is_used_again_takes_a_second_loop_and_a_whole_temporary():
@@ -96,14 +92,17 @@ def test_a_cheap_value_is_computed_again_instead_of_being_stored(limit, n_produc
 
 def test_scalar_work_stays_outside_the_loop():
     plan = plan_of([x, a], [pt.log((pt.exp(a) * x).sum())])
-    assert ranks(plan) == [[0], [1], [0]]
+    assert [len(nest.dims) for nest in plan.nests] == [0, 1, 0]
     assert [type(s.action.op) for s in plan.nests[1].steps if isinstance(s.action, Compute)] == [ps.Mul]
 
 
 def test_lengths_are_required_to_match_only_where_arrays_meet():
     apart, together = (plan_of([x, y], outputs) for outputs in ([pt.exp(x), pt.exp(y)], [x * y, x + y]))
-    assert (apart.checks, ranks(apart)) == ((), [[1], [1]])
-    assert ([check.error for check in together.checks], ranks(together)) == ([ErrorCode.LENGTHS], [[1]])
+    assert (apart.every(Check), ranks(apart)) == ([], [[1], [1]])
+    assert ([together.sites[check.site].error for check in together.every(Check)], ranks(together)) == (
+        [errors.LENGTHS],
+        [[1]],
+    )
 
 
 def test_an_array_that_meets_its_own_transpose_is_stored_whole():
@@ -113,11 +112,11 @@ def test_an_array_that_meets_its_own_transpose_is_stored_whole():
 
 def test_each_op_without_a_vector_form_is_listed_once():
     plan = plan_of([x, y], [pt.arctan(x) + pt.arctan(y) + pt.exp(x)])
-    assert plan.lane_calls == [(ps.arctan, ("float64",), "float64")]
+    assert plan.lane_calls == ((ps.arctan, ("float64",), "float64"),)
 
 
 def test_a_node_that_no_region_holds_cuts_the_graph():
-    assert len(plans_of([pt.tanh(pt.exp(x).cumsum())])) == 2
+    assert len(plans_of([pt.tanh(pt.sort(pt.exp(x)))])) == 2
 
 
 @pytest.mark.parametrize(("max_columns", "rank"), [(4, 1), (3, 2)])

@@ -9,10 +9,9 @@ import pytensor.tensor as pt
 import pytest
 
 from ofg.backends.loops.codegen.abi import Frame
-from ofg.backends.loops.runtime.cache import optimized_module
 from ofg.backends.loops.simd.builder import CELL
 from ofg.backends.loops.simd.target import Target
-from tests.backends.loops.support import plans_of
+from tests.backends.loops.support import optimized_module, plans_of
 from tests.support import run_python
 
 AVX512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f")
@@ -49,7 +48,7 @@ def varied_plans():
 @pytest.mark.parametrize("name", TARGETS)
 def test_kernels_verify_and_assemble_and_need_only_the_c_library(name):
     target, magic, instruction = TARGETS[name]
-    modules = [optimized_module(plan, "kernel", target) for plan in varied_plans()]
+    modules = [optimized_module(plan, target) for plan in varied_plans()]
     needed = {f.name for module in modules for f in module.functions if f.is_declaration and "llvm." not in f.name}
     assert {"malloc", "lgamma"} <= needed <= C_LIBRARY | ({"madvise"} if "linux" in target.triple else set())
     assert re.search(instruction, "".join(target.machine().emit_assembly(module.clone()) for module in modules))
@@ -60,7 +59,7 @@ def test_kernels_verify_and_assemble_and_need_only_the_c_library(name):
 
 def test_vectors_spill_to_an_aligned_stack_and_constants_need_no_address_register():
     (plan,) = plans_of([functools.reduce(lambda x, _: pt.softplus(x) / pt.dscalar(), range(20), pt.dvector())])
-    assembly = AVX512.machine().emit_assembly(optimized_module(plan, "kernel", AVX512))
+    assembly = AVX512.machine().emit_assembly(optimized_module(plan, AVX512))
     spills = re.findall(r"vmov([au])p[sd]\s+%zmm\d+, \d*\(%rsp\)", assembly)
     assert set(spills) == {"a"}
     assert re.search(r"\.LCPI\w+\(%rip\)", assembly)
@@ -96,7 +95,7 @@ def test_a_kernel_s_stack_stays_under_64_kb(build):
     """On the target with the widest registers. A kernel calls one loop nest at a time, which calls small helpers."""
     plan = max(plans_of(build()), key=lambda plan: sum(len(nest.steps) for nest in plan.nests))
     assert sum(len(nest.operands) for nest in plan.nests) > 90
-    assembly = AVX512.machine().emit_assembly(optimized_module(plan, "kernel", AVX512))
+    assembly = AVX512.machine().emit_assembly(optimized_module(plan, AVX512))
     frames = sorted(map(int, re.findall(r"subq\s+\$(\d+), %rsp", assembly)))
     assert 8000 < Frame(plan).size * CELL + sum(frames[-3:]) < 64 * 1024
 

@@ -11,15 +11,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.compile.mode import get_mode
 from pytensor.scalar.loop import ScalarLoop
-from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
 import ofg
 from examples import defective_circuits
 from ofg.backends.loops.fusion.partition import MAX_OPERANDS
 from ofg.backends.loops.fusion.region import Region
-from ofg.backends.loops.runtime import cache
 from ofg.backends.loops.simd.target import host_target
+from tests.backends.loops.support import optimized_module
 from tests.support import PLAIN, compile_graph, evaluate, fused, loops_of, ops_of, plan_for_host, run_python
 
 rng = np.random.default_rng(0)
@@ -28,7 +27,7 @@ rng = np.random.default_rng(0)
 def test_value_and_gradient_are_one_loop_of_vector_instructions():
     (region,) = ops_of(defective_circuits.compile_value_and_gradient(defective_circuits.log_likelihood))
     assert [len(nest.dims) for nest in plan_for_host(region).nests] == [0, 1, 0]
-    module = cache.optimized_module(plan_for_host(region), "kernel", host_target())
+    module = optimized_module(plan_for_host(region), host_target())
     assert len(re.findall(r"(fmul|fadd|call) <(4|8|16|32) x double>", str(module))) > 50
     assert re.search(r"v?mulpd|fmul\S*\s+v\d+\.2d|fmul\.2d", host_target().machine().emit_assembly(module))
 
@@ -149,7 +148,7 @@ def test_division_by_a_repeated_value_is_as_good_as_division(dtype):
 
 def test_the_power_in_the_derivative_of_an_inverse_root_needs_no_logarithm():
     compiled = fused(lambda x: x**-1.5, pt.dvector())
-    assert "llvm.sqrt" in str(cache.optimized_module(plan_for_host(loops_of(compiled)[0]), "kernel", host_target()))
+    assert "llvm.sqrt" in str(optimized_module(plan_for_host(loops_of(compiled)[0]), host_target()))
     x = np.concatenate([np.exp(rng.uniform(-744, 709, 2000)), [0.0, -0.0, -1, np.inf, -np.inf, np.nan]])
     with np.errstate(all="ignore"):
         assert_allclose(compiled(x), x**-1.5, rtol=3 * 2.0**-52, atol=1e-323)
@@ -186,8 +185,7 @@ def test_loops_inside_a_scan():
     x = pt.dvector("x")
     step = ofg.op(lambda state: pt.tanh(state) + 0.5)
     compiled = compile_graph([x], pytensor.scan(step, outputs_info=x, n_steps=2, return_updates=False), "NUMBA")
-    (scan,) = (op for op in ops_of(compiled) if isinstance(op, Scan))
-    assert any(isinstance(node.op, Region) for node in scan.fgraph.apply_nodes)
+    assert ops_of(compiled) == loops_of(compiled)
     assert_allclose(compiled(np.ones(3))[-1], np.tanh(np.tanh(1) + 0.5) + 0.5)
 
 
@@ -232,7 +230,7 @@ def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path):
     run = partial(run_python, code, PYTENSOR_FLAGS=f"base_compiledir={tmp_path.as_posix()},cxx=")
     with ThreadPoolExecutor() as pool:
         assert [job.result() for job in [pool.submit(run), pool.submit(run)]] == ["0.25\n"] * 2
-    (stored,) = tmp_path.rglob("*.o")
+    stored = max(tmp_path.rglob("*.o"), key=lambda path: path.stat().st_size)
     whole = stored.read_bytes()
     stored.write_bytes(whole[: len(whole) // 2])
     assert run() == "0.25\n"

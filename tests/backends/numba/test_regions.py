@@ -15,10 +15,9 @@ from pytensor.graph import vectorize_graph
 from pytensor.tensor.elemwise import DimShuffle
 
 import ofg
-from ofg.backends.loops.codegen.memory import temporary_slots
-from ofg.backends.loops.ir.plan import Storage
+from ofg.backends.loops.ir.plan import Allocate, Storage
 from ofg.backends.loops.lowering.fusible import is_literal
-from ofg.graph.rebuilding import core_op
+from ofg.backends.loops.planning.placement import shared_slots
 from tests.backends.loops.support import OTHER_PROCESSORS, skip_unless_the_host_has
 from tests.backends.numba import random_graphs
 from tests.backends.numba.random_extras import EXTRAS
@@ -54,7 +53,9 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
     (region,) = (op for op in ops_of(ours) if not isinstance(op, DimShuffle))
     assert sum(bool(loop.tiled) for loop in plan_for_host(region).tile_loops) == 1
     assert not [
-        buffer for buffer in plan_for_host(region).buffers if buffer.storage is Storage.TEMPORARY and 0 in buffer.dims
+        buffer
+        for buffer in plan_for_host(region).buffers
+        if buffer.storage is Storage.TEMPORARY and set(buffer.shape) - {1}
     ]
     for rows, columns in [(3, 2), (2500, 3), (70, 131), (3, 2500)]:
         arrays = {M: (rows, columns), x: columns, y: rows}
@@ -216,11 +217,9 @@ def test_bad_positions_and_sizes_raise():
             pieces(np.ones(5), sizes)
 
 
-def test_a_value_that_broadcasts_at_run_time_is_left_to_stock():
+def test_a_written_value_may_broadcast_at_run_time():
     compiled = fused(lambda x, y: pt.zeros_like(x)[1:].inc(pt.exp(y)), x, y)
-    (region,) = loops_of(compiled)
-    assert [core_op(node) for node in region.fgraph.apply_nodes] == [pytensor.scalar.exp]
-    assert any(isinstance(op, pt.subtensor.IncSubtensor) for op in ops_of(compiled))
+    assert ops_of(compiled) == loops_of(compiled)
     assert_array_equal(compiled(np.ones(3), [0.0]), [0, 1, 1])
     assert_allclose(compiled(np.ones(3), [0.0, 1.0]), [0, 1, np.e])
 
@@ -249,21 +248,16 @@ def test_a_chain_of_passes_reuses_its_temporaries():
         return x
 
     compiled, array = fused(normalized_often, x), rng.normal(size=3000)
-    slots = temporary_slots(plan_for_host(loops_of(compiled)[0]))
-    assert len(set(slots.values())) <= 3 < len(slots)
+    plan = plan_for_host(loops_of(compiled)[0])
+    slots = shared_slots(plan, *plan.every(Allocate), plan.body)
+    arrays = [slot for slot in slots.values() if plan.buffers[slot].shape]
+    assert len(set(arrays)) <= 3 < len(arrays)
     assert_allclose(compiled(array), normalized_often(x).eval({x: array}, mode=PLAIN))
 
 
-def test_plain_arithmetic_and_lone_reductions_stay_with_stock():
-    assert not loops_of(compile_enabled([x, y, M], [x * y + 1, (M * M).sum(0)], "NUMBA"))
-
-
-@pytest.mark.parametrize("n", [100, 10_000])
-def test_a_plain_likelihood_stays_with_stock_if_it_is_long(n):
-    effects, log_scale, group = pt.vector(shape=(8,)), pt.dscalar(), rng.integers(8, size=n)
-    value = (((rng.normal(size=n) - effects[group]) / pt.exp(log_scale)) ** 2).sum()
-    compiled = compile_enabled([effects, log_scale], [value, *grad(value, [effects, log_scale])], "NUMBA")
-    assert bool(loops_of(compiled)) == (n == 100)
+def test_plain_arithmetic_is_one_kernel_too():
+    compiled = compile_enabled([x, y, M], [x * y + 1, (M * M).sum(0)], "NUMBA")
+    assert len(ops_of(compiled)) == len(loops_of(compiled)) == 1
 
 
 def test_a_check_on_every_row_needs_no_second_pass():
@@ -271,7 +265,9 @@ def test_a_check_on_every_row_needs_no_second_pass():
     compiled = compile_enabled([x, y], value, "NUMBA")
     (region,) = ops_of(compiled)
     assert not [
-        buffer for buffer in plan_for_host(region).buffers if buffer.storage is Storage.TEMPORARY and 0 in buffer.dims
+        buffer
+        for buffer in plan_for_host(region).buffers
+        if buffer.storage is Storage.TEMPORARY and set(buffer.shape) - {1}
     ]
     assert [compiled([1, 2], [1, np.e]), compiled([1, 3], [1, 1]), compiled([1, 2], [1, -1])] == [2, -np.inf, -np.inf]
 
@@ -318,14 +314,15 @@ def test_repeated_indices_land_once_each_at_every_length(dtype):
 
 
 def test_explain_says_what_was_fused_and_why_the_rest_was_not():
-    value = pt.j0(pt.exp(M @ x)).sum()
+    value = pt.j0(pt.exp(pt.sort(M @ x)[1:])).sum()
     text = ofg.explain(compile_enabled([M, x], value, "NUMBA"))
     assert "Fused: Exp, J0, Sum" in text
+    assert "Fused: Dot\n  a call of dot" in text
     assert "lane by lane, for want of a vector form: J0" in text
-    assert "Left to PyTensor, as it is not elementwise work" in text
+    assert "Left to PyTensor, as no kernel has a form for it: SortOp" in text
     assert "ofg.enable()" in ofg.explain(compile_graph([M, x], value, "NUMBA"))
     assert "made for Numba" in ofg.explain(compile_enabled([M, x], value))
     scanned = pytensor.scan(pt.tanh, outputs_info=x, n_steps=2, return_updates=False)
-    assert "Inside Scan:\n  Fused: Tanh" in ofg.explain(compile_enabled([x], scanned, "NUMBA"))
+    assert "a sequential loop, with: tile loop" in ofg.explain(compile_enabled([x], scanned, "NUMBA"))
     with pytest.raises(TypeError, match=r"pytensor\.function"):
         ofg.explain(value)

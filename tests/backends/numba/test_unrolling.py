@@ -11,7 +11,6 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.math import Dot
 
-import ofg
 from ofg.backends.loops.fusion.region import Region
 from ofg.backends.loops.ir.tuning import TUNINGS
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
@@ -176,5 +175,4 @@ def test_a_vector_is_reshaped_and_a_small_matrix_flattened_inside_a_region():
     x, array = pt.vector(shape=(24,)), rng.normal(size=24)
     compiled = compile_enabled([x], pt.exp(x[::-1].reshape((2, 3, 4)).max(1)).T.ravel(), "NUMBA")
     assert ops_of(compiled) == loops_of(compiled)
-    assert "Reshape" in ofg.explain(compiled)
     assert_allclose(compiled(array), np.exp(array[::-1].reshape((2, 3, 4)).max(1)).T.ravel())

@@ -1,0 +1,122 @@
+"""Emit a tile loop: choose its tiles, and call each of its nests on one after another."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ofg.backends.loops.codegen import packing, tiling
+from ofg.backends.loops.codegen.context import KernelContext
+from ofg.backends.loops.codegen.loop_nest import NestCells, NestEmitter, nest_key, vector_lanes
+from ofg.backends.loops.ir.errors import FIRST_SITE
+from ofg.backends.loops.ir.plan import Buffer, LoopNest, Operand, Storage, TileLoop, buffers_of
+from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer, MutableInt, Scratch, dot
+
+
+class TileLoopEmitter:
+    def __init__(self, kernel: KernelContext, loop: TileLoop) -> None:
+        self.kernel, self.loop, self.plan, self.code = kernel, loop, kernel.plan, kernel.code
+        self.tuning = kernel.wide.target.tuning
+        self.extents = {dim: kernel.number(self.plan.extents[dim]) for nest in loop.nests for dim in nest.dims}
+
+    def emit(self) -> None:
+        kernel, loop, code, extents, buffers = self.kernel, self.loop, self.code, self.extents, buffers_of(self.loop)
+        late = self._filled_late(new := kernel.first_touch(buffers))
+        kernel.fill(position for position in new if position not in late)
+        kernel.blocks.spell_out(buffers)
+        inner: Integer = 1
+        for dims in dict.fromkeys(nest.dims for nest in loop.nests):
+            inner = code.max(inner, tiling.product([extents[dim] for dim in dims if dim not in loop.tiled]))
+        lane_dim = self._lane_dim()
+        blocks = tiling.tile_blocks(code, {dim: extents[dim] for dim in loop.tiled}, inner, lane_dim, self.tuning)
+        tiles = [position for position in buffers if self.plan.buffers[position].storage is Storage.TILE]
+        kernel.blocks.place_tiles({i: self._tile_shape(self.plan.buffers[i], blocks) for i in tiles}, lane_dim)
+        tables = [code.scratch.take(CELL * NestCells(nest).size) for nest in loop.nests]
+        for nest, table in zip(loop.nests, tables, strict=True):
+            self._reset_compensation(nest, table, in_tiles=False)
+
+        filled = {position: MutableInt(code, kernel.memory[position].address) for position in late}
+        with ExitStack() as loops:
+            starts = {dim: loops.enter_context(code.loop(extents[dim], blocks[dim])) for dim in loop.tiled}
+            lengths = {dim: code.min(blocks[dim], extents[dim] - start) for dim, start in starts.items()}
+            kernel.fill(tiles)
+            for nest, table in zip(loop.nests, tables, strict=True):
+                corner = [starts.get(dim, 0) for dim in nest.dims]
+                self._call_nest(nest, table, corner, [lengths.get(dim, extents[dim]) for dim in nest.dims], filled)
+        for position, mark in filled.items():
+            self._fill_up_to(position, mark, self._end(position))
+
+    def _filled_late(self, new: Sequence[int]) -> list[int]:
+        """The new arrays that are only added to at known positions, as by a stencil, and so can be zeroed lazily."""
+        operands = [operand for nest in self.loop.nests for operand in nest.operands]
+        excluded = {o.buffer for o in operands if o.lookups or () in o.along or not o.along}
+        return [i for i in new if i not in excluded and self.plan.buffers[i].starts_as == "add"]
+
+    def _fill_up_to(self, position: int, filled: MutableInt, end: Integer) -> None:
+        """Zeroing just ahead of the additions saves a pass over memory."""
+        dtype, start = np.dtype(self.plan.buffers[position].dtype), filled.get()
+        filled.set(self.code.max(start, end))
+        packing.fill(self.kernel.wide, dtype, "add", start, (filled.get() - start) // dtype.itemsize)
+
+    def _buffer(self, operand: Operand) -> Buffer:
+        return self.plan.buffers[operand.buffer]
+
+    def _lane_dim(self) -> Integer:
+        largest = max((nest.dims for nest in self.loop.nests), key=len)
+        if len(largest) == 1:
+            return largest[0]
+        contiguous: dict[int, list[Any]] = {dim: [] for dim in largest}
+        for operand in {o: None for nest in self.loop.nests if nest.dims == largest for o in nest.operands}:
+            if self._buffer(operand).storage is not Storage.TILE and () not in operand.along:
+                for dim, stride in zip(largest, self.kernel.strides(operand), strict=True):
+                    contiguous[dim].append(stride == np.dtype(self._buffer(operand).dtype).itemsize)
+        return tiling.lane_dim(self.code, {dim: self.extents[dim] for dim in largest}, contiguous, self.tuning)
+
+    def _tile_shape(self, buffer: Buffer, blocks: Mapping[Any, Integer]) -> list[Integer]:
+        return [blocks.get(dim, self.kernel.number(n)) for dim, n in zip(buffer.dims, buffer.shape, strict=True)]
+
+    def _end(self, position: int) -> Integer:
+        memory = self.kernel.memory[position]
+        return memory.address + memory.size * np.dtype(self.plan.buffers[position].dtype).itemsize
+
+    def _reset_compensation(self, nest: LoopNest, table: Int, in_tiles: bool) -> None:
+        """Drop the rounding errors that the nest's sums carry, for its stores into tiles or else for the others."""
+        for store, cell in zip(nest.stores, NestCells(nest).states, strict=True):
+            is_tile = self._buffer(nest.operands[store.operand]).storage is Storage.TILE
+            if store.combine == "add" and is_tile == in_tiles:
+                self.code.write(table, cell, 0)
+
+    def _call_nest(
+        self,
+        nest: LoopNest,
+        table: Int,
+        corner: Sequence[Integer],
+        box: Sequence[Integer],
+        filled: Mapping[int, MutableInt],
+    ) -> None:
+        kernel, code = self.kernel, self.code
+        rows, cells = tiling.OperandTable(code, table, len(nest.dims)), NestCells(nest)
+        self._reset_compensation(nest, table, in_tiles=True)
+        code.write(table, 0, *box)
+        for position, operand in enumerate(nest.operands):
+            buffer, strides = self._buffer(operand), kernel.strides(operand)
+            address = kernel.first(operand) + (0 if buffer.storage is Storage.TILE else dot(corner, strides))
+            itemsize = np.dtype(buffer.dtype).itemsize
+            code.write(rows.row(position), 0, address, itemsize, *strides)
+            for lookup in operand.lookups:
+                stride = kernel.stride(kernel.memory[operand.buffer].strides, lookup.moves)
+                cell = cells.lookups[position, lookup]
+                code.write(table, cell, stride, kernel.number(lookup.length), FIRST_SITE - lookup.site)
+            if operand.buffer in filled:
+                reach = address + itemsize + dot([n - 1 for n in box], [code.max(stride, 0) for stride in strides])
+                self._fill_up_to(operand.buffer, filled[operand.buffer], code.min(reach, self._end(operand.buffer)))
+
+        def define(code: Code, table: Int, frame_address: Int, scratch: Int) -> None:
+            code.scratch = Scratch(scratch)
+            lanes = vector_lanes(code, kernel.wide.target, nest)
+            NestEmitter(self.plan, nest, kernel.frame, lanes, table, frame_address).emit()
+            kernel.nest_scratch_size = max(kernel.nest_scratch_size, code.scratch.size)
+
+        name = kernel.nest_names.setdefault(nest_key(self.plan, nest), f"nest_{len(kernel.nest_names)}")
+        kernel.stop_unless_zero(code.call_shared(name, define, table, kernel.frame_address, kernel.nest_scratch.get()))

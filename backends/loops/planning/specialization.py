@@ -1,0 +1,38 @@
+"""Which lengths a kernel is worth compiling again for: those that keep a sequential loop's body from being unrolled."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from pytensor.graph.traversal import walk as reachable
+
+from ofg.backends.loops.ir.plan import Call, Loop, LoopNest, Parameter, Plan, Storage, Symbol, SymInt, buffers_of, walk
+from ofg.backends.loops.ir.sizes import Sizes
+
+
+def parameters_of(plan: Plan, sizes: Sizes, symbols: Mapping[SymInt, Parameter]) -> tuple[Parameter, ...]:
+    lengths = list[SymInt]()
+    for statement in (statement for loop in plan.every(Loop) for statement in walk(loop.body)):
+        if isinstance(statement, LoopNest):
+            lengths += [plan.extents[dim] for dim in statement.dims]
+        elif isinstance(statement, Call):
+            lengths += [length for window in statement.windows for length in window.shape]
+    # The body may find a length to be constant, as for a state that it stacks. The rows around it need that too.
+    used = {position for loop in plan.every(Loop) for position in buffers_of(loop)}
+    lengths += [
+        length
+        for position in used
+        for length in plan.buffers[position].shape[1:]
+        if plan.buffers[position].storage is not Storage.ARGUMENT
+    ]
+    equal = defaultdict[SymInt, list[SymInt]](list)
+    for a, b in sizes.equalities:
+        equal[a].append(b)
+        equal[b].append(a)
+
+    def sources(number: SymInt) -> list[SymInt]:
+        if not isinstance(number, Symbol):
+            return []
+        definition = sizes.definitions[number.number]
+        return [*equal[number], *(definition.operands if definition else ())]
+
+    return tuple(sorted((symbols[n] for n in reachable(lengths, sources) if n in symbols), key=repr))

@@ -1,0 +1,57 @@
+"""Turn a batch of independent scans into one scan over batches, whose step then runs across the lanes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply
+from pytensor.scan.op import Scan
+from pytensor.tensor.blockwise import Blockwise
+
+from ofg.graph.body import Body
+from ofg.graph.ragged import raggedness
+from ofg.graph.rebuilding import rebuild_node
+from ofg.graph.vectorizing import BatchShape, batch_rank, vectorize_body
+
+
+def with_step(op: Any, inputs: list[Any], outputs: list[Any], info: Any = None) -> Scan:
+    return Scan(inputs, outputs, info or op.info, mode=op.mode, truncate_gradient=op.truncate_gradient, name=op.name)
+
+
+def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
+    """An equivalent node, and how to get the old outputs from its own. Scans that stop apart stay a batch."""
+    if not isinstance(node.op, Blockwise):
+        return node, list
+    op, rank = node.op.core_op, node.op.batch_ndim(node)
+    given: list[Any] = node.inputs
+    is_shared = [all(variable.type.broadcastable[:rank]) for variable in given]
+    if op.info.as_while or not all([is_shared[0], *op.outer_nitsot(is_shared)]):
+        return node, list
+    batch_axes, cores = tuple(range(rank)), [pt.tensor(dtype=v.dtype, shape=v.type.shape[rank:]) for v in given]
+    batch = BatchShape(given, cores)
+    n_sequences, n_traces = op.info.n_seqs, len(op.info.tap_array)
+
+    def outer(position: int) -> Any:
+        is_state = n_sequences < position <= n_sequences + n_traces + op.info.n_untraced_sit_sot
+        if is_shared[position] and not is_state:
+            return given[position].squeeze(batch_axes)
+        variable = batch.spread(given[position], cores[position]) if is_state else given[position]
+        return pt.moveaxis(variable, rank, 0) if position <= n_sequences + n_traces else variable
+
+    inputs = list(map(outer, range(len(given))))
+    buffers = inputs[1 + n_sequences : 1 + n_sequences + n_traces]
+    rows = [*op.outer_seqs(inputs), *(b for b, taps in zip(buffers, op.info.tap_array, strict=True) for _ in taps)]
+    whole = [*op.outer_untraced_sit_sot(inputs), *op.outer_non_seqs(inputs)]
+    inner = [*(pt.tensor(dtype=v.dtype, shape=v.type.shape[1:]) for v in rows), *(v.type() for v in whole)]
+    step = op.fgraph.unfreeze()
+    body = Body(step.inputs, step.outputs)
+    if raggedness(body, [batch_rank(*pair) > 0 for pair in zip(inner, body.inputs, strict=True)]).needs_loop:
+        return node, list
+    spread = BatchShape(inner, body.inputs).spread
+    outputs = list(map(spread, vectorize_body(body, inner), body.outputs))
+    n_stacked = n_traces + op.info.n_nit_sot
+
+    def restore(results: list[Any]) -> list[Any]:
+        return [pt.moveaxis(result, 0, rank) if i < n_stacked else result for i, result in enumerate(results)]
+
+    return rebuild_node(node, inputs, with_step(op, inner, outputs))[0].owner, restore
