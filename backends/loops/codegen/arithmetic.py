@@ -10,9 +10,10 @@ from llvmlite import ir
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.streams import Segment
+from ofg.backends.loops.ir.op_traits import ELEMENTARY
 from ofg.backends.loops.ir.plan import Compute, Constant, Extract, Load, LoopNest, Signature, Step
 from ofg.backends.loops.simd import elementary
-from ofg.backends.loops.simd.builder import CELL, WORD, Int, Integer, as_value
+from ofg.backends.loops.simd.builder import CACHE_LINE, CELL, WORD, Code, Int, Integer, Scratch, as_value
 from ofg.backends.loops.simd.scalar_ops import vector_form
 from ofg.backends.loops.simd.vectors import Lanes, MutableVector, Vector
 
@@ -30,6 +31,7 @@ class Arithmetic:
     frame: Frame
     frame_address: Int
     stop_unless_zero: Callable[[Integer], None]
+    calls_functions: bool = False  # instead of writing out each use of an elementary one
 
     def dividers(self, segments: Sequence[Segment]) -> dict[int, Callable[[Vector, Vector], Vector]]:
         """For each division by a value that may be constant along the segment, a form that multiplies if it is."""
@@ -83,16 +85,35 @@ class Arithmetic:
                     signature, operands = self.nest.signature(step), [values[i] for i in positions]
                     if signature in self.frame.lane_functions:
                         values.append(self._call_by_lane(signature, operands, n_valid))
+                    elif self.calls_functions and type(signature[0]) in ELEMENTARY:
+                        values.append(self._call_shared(signature, operands))
                     else:
                         values.append((dividers.get(position) or vector_form(*signature))(*operands))
         return values
 
+    def _slots(self, signature: Signature, operands: Sequence[Vector]) -> tuple[Int, int]:
+        """The address and the size of room for the result, which is followed by each operand."""
+        slot = self.lanes.width * CELL
+        slots = self.lanes.code.scratch.take(slot * (1 + len(operands)))
+        for position, vector in enumerate(operands, start=1):
+            vector.store(slots + position * slot)
+        return slots, slot
+
+    def _call_shared(self, signature: Signature, operands: Sequence[Vector]) -> Vector:
+        (op, dtypes, result), width, (slots, slot) = signature, self.lanes.width, self._slots(signature, operands)
+
+        def define(code: Code, slots: Int) -> None:
+            lanes, code.scratch = self.lanes.on(code, width), Scratch(code.stack(16 * max(slot, CACHE_LINE)))
+            given = (lanes.load(slots + i * slot, np.dtype(dtype)) for i, dtype in enumerate(dtypes, start=1))
+            vector_form(*signature)(*given).store(slots)
+
+        self.lanes.code.call_shared("_".join([type(op).__name__, *dtypes, result, str(width)]), define, slots)
+        return self.lanes.load(slots, np.dtype(result))
+
     def _call_by_lane(self, signature: Signature, operands: Sequence[Vector], n_valid: Integer) -> Vector:
         """Hand one vector of each operand to a scalar function, and leave the rest of the loop in vectors."""
-        code, slot = self.lanes.code, self.lanes.width * CELL
-        slots = code.scratch.take(slot * (1 + len(operands)))
-        for position, vector in enumerate([self.lanes.constant(0, signature[2]), *operands]):
-            vector.store(slots + position * slot)
+        code, (slots, slot) = self.lanes.code, self._slots(signature, operands)
+        self.lanes.constant(0, signature[2]).store(slots)
         function = code.read(self.frame_address, self.frame.lane_functions[signature])
         # Numba's convention: where to return a value, where to describe an exception, then the arguments.
         arguments: list[Integer] = [

@@ -13,7 +13,9 @@ from ofg.backends.loops.codegen.reductions import identity
 from ofg.backends.loops.codegen.registers import Registers
 from ofg.backends.loops.codegen.routines import Strided
 from ofg.backends.loops.ir.errors import FIRST_SITE, MISMATCH
+from ofg.backends.loops.ir.op_traits import ELEMENTARY
 from ofg.backends.loops.ir.plan import (
+    Compute,
     Moves,
     Operand,
     Plan,
@@ -37,6 +39,9 @@ class KernelContext:
         self.registers = Registers(plan, Lanes(code, max(target.register_bytes // 8, 4), target, is_awaited=True))
         self.nest_scratch, self.nest_scratch_size = MutableInt(code, 0), 0  # nests run one at a time, and share theirs
         self.nest_names: dict[Any, str] = {}
+        steps = (step.action for nest in plan.nests for step in nest.steps)
+        n_functions = sum(isinstance(action, Compute) and type(action.op) in ELEMENTARY for action in steps)
+        self.calls_functions = n_functions > target.tuning.written_out_functions
         self.unfilled: set[int] = set()  # the buffers that must start as an identity, until they are first touched
         self.numbers: dict[Symbol, Integer] = {}
 

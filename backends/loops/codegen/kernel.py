@@ -1,6 +1,6 @@
 """Emit a plan as one LLVM function, statement by statement."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llvmlite import ir
 
@@ -64,8 +64,8 @@ class _Kernel(KernelContext):
         return self.status.get()
 
     def _statements(self, statements: Sequence[Statement]) -> None:
-        code = self.code
-        for position, statement in enumerate(statements):
+        code, slots = self.code, shared_slots(self.plan, statements)
+        for statement in statements:
             if isinstance(statement, LoopNest | Loop | Branch):
                 self.fill(self.first_touch(buffers_of(statement)))
             match statement:
@@ -82,8 +82,8 @@ class _Kernel(KernelContext):
                 case Check(left, relation, right, site):
                     compared = code.int(self.number(left)), code.int(self.number(right))
                     self.fail_if(integers.VIOLATIONS[relation](*compared), site, *compared * (site is not None))
-                case Allocate():
-                    self._allocate(statement, statements[position + 1 :])
+                case Allocate(buffers):
+                    self._allocate(buffers, {position: slots[position] for position in buffers if position in slots})
                 case LoopNest():
                     UnrolledNest(self, statement).emit()
                 case TileLoop():
@@ -96,9 +96,9 @@ class _Kernel(KernelContext):
                     arguments = [*map(self.strided, windows), *map(self.number, numbers)]
                     self.fail_if(ROUTINES[routine](self.single, self.blocks.block, *arguments) != 0, 0, 0)
 
-    def _allocate(self, allocation: Allocate, following: Sequence[Statement]) -> None:
-        self.blocks.place_wholes(allocation.buffers, shared_slots(self.plan, allocation, following))
-        for position in allocation.buffers:
+    def _allocate(self, buffers: Sequence[int], slots: Mapping[int, int]) -> None:
+        self.blocks.place_wholes(buffers, slots)
+        for position in buffers:
             if (storage := self.plan.buffers[position].storage) is Storage.REGISTERS:
                 self.registers.contents[position] = {}
             elif storage is not Storage.TILE:

@@ -142,7 +142,10 @@ class Memory:
 
     def place_wholes(self, positions: Sequence[int], slots: Mapping[int, int]) -> None:
         """`slots` has the temporaries, each with the one whose memory it uses."""
-        sizes = {slot: self._n_bytes(slot, self._shape(slot)) for slot in slots.values()}
+        kinds = {slot: (self._plan.buffers[slot].shape, self._plan.buffers[slot].dtype) for slot in slots.values()}
+        first = {kind: slot for slot, kind in reversed(kinds.items())}
+        by_kind = {kind: self._n_bytes(slot, self._shape(slot)) for kind, slot in first.items()}
+        sizes = {slot: by_kind[kind] for slot, kind in kinds.items()}
         fixed = {slot: n for slot, n in sizes.items() if isinstance(n, int) and n <= _MAX_SCRATCH_ARRAY}
         rooms = {slot: self._code.scratch.take(max(n, 0)) for slot, n in fixed.items()}
         rooms |= self._allocate(positions[0], {slot: n for slot, n in sizes.items() if slot not in fixed})

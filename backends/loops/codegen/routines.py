@@ -74,20 +74,28 @@ def _fail_if(code: Code, condition: Int, result: Strided) -> None:
 
 
 @contextmanager
-def _vectors(lanes: Lanes, stop: Integer, start: Integer = 0) -> Iterator[tuple[Int, Vector]]:
+def _vectors(lanes: Lanes, stop: Integer) -> Iterator[tuple[Int, Vector]]:
     """Loop over columns. Gives the first of each vector, and which lanes are before `stop`."""
-    with lanes.code.loop(stop, lanes.width, start) as first:
+    with lanes.code.loop(stop, lanes.width) as first:
         remaining = lanes.code.min(stop - first, lanes.width)
         yield first, lanes.constant(range(lanes.width), "int32") < lanes.of_int(remaining, "int32")
 
 
-def _eliminated(lanes: Lanes, x: Strided, i: Int, j: Int, valid: Vector, factor: Callable[[Int], Integer]) -> Vector:
-    """Part of row `i`, less each earlier row times the factor at that address."""
-    single, rest = lanes.on(lanes.code, 1), MutableVector(lanes.load_where(valid, x.at(i, j), x.dtype))
-    with lanes.code.loop(i) as k:
-        weight = lanes.splat(-single.load(factor(k), x.dtype))
-        rest.set(lanes.load_where(valid, x.at(k, j), x.dtype).multiply_add(weight, rest.get()))
-    return rest.get()
+def _less_earlier_rows(
+    first: Vector, i: Int, factor: Callable[[Integer], Vector], row: Callable[[Integer], Vector]
+) -> Vector:
+    """`first`, less the sum of `factor(k) * row(k)` below `i`. Odd and even terms add up apart, which halves the wait."""
+    code, sums = first.lanes.code, [MutableVector(first), MutableVector(first.like(0))]
+
+    def subtract(total: MutableVector, k: Integer) -> None:
+        total.set(row(k).multiply_add(first.lanes.splat(-factor(k)), total.get()))
+
+    with code.loop(i - 1, 2) as k:
+        subtract(sums[1], k)
+        subtract(sums[0], k + 1)
+    with code.when(i & 1 != 0):
+        subtract(sums[0], i - 1)
+    return sums[0].get() + sums[1].get()
 
 
 def _iota(single: Lanes, blocks: Any, result: Strided) -> None:
@@ -153,16 +161,25 @@ def _cholesky(lanes: Lanes, blocks: Any, u: Strided) -> None:
             code.call_external("memset", u.at(i), 0, i * size)
         code.ret(0)
     with code.loop(n) as i:
-        root = MutableVector(lanes.constant(0, u.dtype))
-        with _vectors(lanes, n, start=i) as (j, valid):
-            rest = _eliminated(lanes, u, i, j, valid, lambda k: u.at(k, i))
-            with code.when(j == i):
-                _fail_if(code, ((pivot := rest.shuffled([0])) <= 0).any(), u)
-                root.set(lanes.splat(pivot.intrinsic("sqrt")))
-            (rest / root.get()).store_where(valid, u.at(i, j))
-        root.get().shuffled([0]).store(u.at(i, i))
-    with code.loop(n) as i, _vectors(lanes, i) as (j, valid):
-        lanes.constant(0, u.dtype).store_where(valid, u.at(i, j))
+
+        def above(k: Integer) -> Vector:
+            return single.load(u.at(k, i), u.dtype)
+
+        square = _less_earlier_rows(above(i), i, above, above)
+        _fail_if(code, (square <= 0).any(), u)
+        root = square.intrinsic("sqrt")
+        with _vectors(lanes, n) as (j, valid):
+
+            def row(k: Integer) -> Vector:
+                return lanes.load_where(valid, u.at(k, j), u.dtype)
+
+            scaled = _less_earlier_rows(
+                row(i), code.int(code.select(j + lanes.width > i, i, 0)), above, row
+            ) * lanes.splat(1 / root)
+            column, diagonal = lanes.constant(range(lanes.width), "int32"), lanes.of_int(i - j, "int32")
+            where(column > diagonal, scaled, where(column < diagonal, 0, lanes.splat(root))).store_where(
+                valid, u.at(i, j)
+            )
 
 
 def _solve_triangular(
@@ -188,8 +205,16 @@ def _solve_triangular(
     a = replace(a, address=a.at(skipped, skipped), strides=[stride * sign for stride in a.strides])
     x = replace(x, address=x.address + skipped * n_columns * size, strides=[n_columns * size * sign, size])
     with _vectors(lanes, n_columns) as (j, valid), code.loop(n) as i:
-        pivot = where(single.of_int(is_unit, "bool"), 1, single.load(a.at(i, i), a.dtype))
-        (_eliminated(lanes, x, i, j, valid, lambda k: a.at(i, k)) / lanes.splat(pivot)).store_where(valid, x.at(i, j))
+
+        def row(k: Integer) -> Vector:
+            return lanes.load_where(valid, x.at(k, j), x.dtype)
+
+        def factor(k: Integer) -> Vector:
+            return single.load(a.at(i, k), a.dtype)
+
+        # As in BLAS, several columns share one reciprocal.
+        rest, pivot = _less_earlier_rows(row(i), i, factor, row), where(single.of_int(is_unit, "bool"), 1, factor(i))
+        (rest / pivot if lanes.width == 1 else rest * lanes.splat(1 / pivot)).store_where(valid, x.at(i, j))
 
 
 def _lu(single: Lanes, blocks: Any, a: Strided, pivots: Strided) -> None:

@@ -43,6 +43,9 @@ class UnrolledNest:
         points = np.indices([self._extents[dim] for dim in order]).reshape(len(order), size)
         self._points = points[np.argsort(order).astype(int)].T
         row = prod(n for n, moves in zip(self._extents, target.along, strict=True) if moves)
+        self._is_plain = all(type(s.action.op) in CHEAP for s in self._nest.steps if isinstance(s.action, Compute))
+        if self._is_plain and 1 < row < size:  # a vector for each row, so that the sum takes no shuffles
+            self._wide = self._wide.on(self._wide.code, min(self._wide.width, power_of_two(row)))
         slots = self._padded([range(start, start + row) for start in range(0, size, row)])
 
         values = [dict[int, Element]() for _ in self._nest.stores]
@@ -63,7 +66,7 @@ class UnrolledNest:
 
     def _compute(self, points: Sequence[int | None]) -> list[Vector]:
         # A spare lane could send a function down its rare path, or keep a loop running, so it repeats a real one.
-        if any(isinstance(step.action, Compute) and type(step.action.op) not in CHEAP for step in self._nest.steps):
+        if not self._is_plain:
             points = [
                 max(p or 0 for p in points[: lane + 1]) if point is None else point for lane, point in enumerate(points)
             ]
@@ -73,7 +76,9 @@ class UnrolledNest:
             return gather([None if point is None else elements[point] for point in points])
 
         kernel, lanes = self._kernel, self._wide.on(self._wide.code, len(points))
-        steps = Arithmetic(self._nest, lanes, kernel.frame, kernel.frame_address, kernel.stop_unless_zero)
+        steps = Arithmetic(
+            self._nest, lanes, kernel.frame, kernel.frame_address, kernel.stop_unless_zero, kernel.calls_functions
+        )
         return steps.emit(load, len(points), {})
 
     def _dtype(self, operand: Operand) -> np.dtype:

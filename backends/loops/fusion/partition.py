@@ -4,17 +4,17 @@ The nodes that a region cannot hold cut the graph into levels. Each level gives 
 leaves a group and comes back to it, so merging a group into one node never makes a cycle.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.basic import Alloc, Split
 from pytensor.tensor.shape import Reshape
 
-from ofg.backends.loops.lowering.fusible import MAX_LIVE, inner_graphs, is_literal, is_uniform, is_view, n_live
+from ofg.backends.loops.lowering.fusible import inner_graphs, is_uniform, is_view
 
-MAX_OPERANDS = 2000  # in one group, since LLVM's time grows faster than a loop's length
+MAX_PASSED = 400
 _SLOW_TO_COMPILE = (Alloc, Split, Reshape)  # Numba takes longer over each of these views than over a region
 
 
@@ -102,17 +102,13 @@ class Partition:
         return taken
 
     def _cut(self, group: Sequence[Apply]) -> Iterator[list[Apply]]:
-        """The group in parts that each fit one kernel."""
-        part, size, loaded = dict[Apply, None](), 0, set[Variable]()
-        pending = Counter[Variable]()  # for each value of the part, the readers still to come
+        """The group in parts that Numba can each call, since it passes at most 1,000 values."""
+        members, part, passed = set(group), dict[Apply, None](), set[Variable]()
         for node in group:
-            arrays = {variable for variable in node.inputs if not is_literal(variable)}
-            if size >= MAX_OPERANDS or n_live({*loaded, *pending, *arrays}) > MAX_LIVE:
+            if len(passed) >= MAX_PASSED:
                 yield list(part)
-                part, size, loaded, pending = {}, 0, set(), Counter()
+                part, passed = {}, set()
             part[node] = None
-            size += len(self.sources[node]) + sum(len(graph.variables) for graph in inner_graphs(node))
-            loaded.update(variable for variable in arrays if variable.owner not in part)
-            pending.update({output: len(self.readers[output]) for output in node.outputs})
-            pending -= Counter(self.sources[node])
+            passed.update(v for v in self.sources[node] if v.owner not in part and not isinstance(v, Constant))
+            passed.update(v for v in node.outputs if not members.issuperset(self.readers[v]))
         yield list(part)

@@ -1,76 +1,97 @@
-"""Rewrite a graph, and the steps of its scans, into the form that kernels hold best."""
+"""Rewrite a graph, and its inner graphs, into the form that kernels hold best."""
 
 from typing import Any
 
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.scan.op import Scan
+from pytensor.tensor.basic import AllocDiag
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
 from ofg import compat
 from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.fusible import refusal
-from ofg.backends.loops.rewriting.batched_scans import merge_batch
-from ofg.backends.loops.rewriting.hoisting import hoist_sequence_work, take_back_outer_products
+from ofg.backends.loops.lowering.fusible import MAX_CALL, expanded_size, refusal
 from ofg.backends.loops.rewriting.reductions import remove_intermediates
+from ofg.backends.loops.rewriting.scans import merge_batch, take_back_outer_products
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
-from ofg.graph.rebuilding import copy_if_changed, core_op, rebuild_node, replace_outputs, replay
+from ofg.graph.rebuilding import copy_if_changed, core_op, is_stock, rebuild_node, replace_outputs, replay
 from ofg.rewriting import compilation
+from ofg.rewriting.inline_policy import MANY_CALLS
 
 
-def reason_to_leave(node: Apply) -> str | None:
-    """Why a region does not take this node of a function's own graph."""
-    if isinstance(node.op, compat.FinalizedOpFromGraph):
+def reason_to_leave(node: Apply, n_calls: int = 1) -> str | None:
+    """Why a region does not take this node of a function's own graph, which has so many kept calls."""
+    # Numba's time grows faster than the number of calls.
+    if isinstance(node.op, compat.FinalizedOpFromGraph) and n_calls < MANY_CALLS:
         return "it is a call that is kept, whose body is compiled once for all its uses"
     return refusal(node)
 
 
 def prepare(fgraph: FunctionGraph, tuning: Tuning) -> set[Apply]:
     """Gives the nodes that regions can then hold."""
-    left = _rewrite(fgraph, tuning)
-    return {
-        node
-        for node in fgraph.apply_nodes
-        if (core_op(node) not in left if isinstance(core_op(node), Scan) else not reason_to_leave(node))
-    }
+    left, n_calls = (
+        _rewrite(fgraph, tuning),
+        sum(isinstance(n.op, compat.FinalizedOpFromGraph) for n in fgraph.apply_nodes),
+    )
+    return {node for node in fgraph.apply_nodes if core_op(node) not in left and not reason_to_leave(node, n_calls)}
 
 
 def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
     """Gives the scans that no kernel can hold. They are left as they were, for PyTensor to rewrite."""
-    left = list[Scan]()
+    left, bodies = list[Scan](), dict[Any, FunctionGraph | None]()
 
     def remake(node: Apply, inputs: list[Any]) -> list[Any]:
-        outputs = copy_if_changed(node, inputs)
-        if not isinstance(core_op(node), Scan):
-            return outputs
-        if (prepared := _prepared_scan(fgraph, outputs[0].owner, tuning)) is None:
-            left.append(core_op(node))
+        op, outputs, prepared = core_op(node), copy_if_changed(node, inputs), None
+        if isinstance(op, Scan) and (prepared := _prepared_scan(fgraph, outputs[0].owner, tuning)) is None:
+            left.append(op)
+        elif _is_stock_call(op):
+            if op not in bodies:
+                bodies[op] = _rewritten(fgraph, op, tuning)
+            prepared = (body := bodies[op]) and _opened(node, inputs, body)
         return [old.type.filter_variable(new) for old, new in zip(outputs, prepared or outputs, strict=True)]
 
     compat.open_fusible_stock_ops(fgraph)
-    if any(isinstance(core_op(node), Scan) for node in fgraph.apply_nodes):
-        replace_outputs(fgraph, replay(fgraph.toposort(), fgraph.outputs, {}, remake), reason="ofg_steps")
+    if any(isinstance(op, Scan) or _is_stock_call(op) for op in map(core_op, fgraph.apply_nodes)):
+        replace_outputs(fgraph, replay(fgraph.toposort(), fgraph.outputs, {}, remake), reason="ofg_inner_graphs")
         compat.merge(fgraph)
     unroll_short_axes(fgraph, tuning)
     remove_intermediates(fgraph)
     return left
 
 
-def _prepared_scan(fgraph: FunctionGraph, node: Apply, tuning: Tuning) -> list[Any] | None:
-    if any(isinstance(variable.type, RandomType) for variable in node.inputs):
+def _is_stock_call(op: Any) -> bool:
+    is_final = isinstance(op, compat.FinalizedOpFromGraph | AllocDiag)
+    return isinstance(op, OpFromGraph) and is_stock(op) and not is_final and not op.destroy_map
+
+
+def _rewritten(fgraph: FunctionGraph, op: Any, tuning: Tuning) -> FunctionGraph | None:
+    """The op's inner graph, if a kernel can hold it. PyTensor would stabilize it only after the graph around it."""
+    if any(isinstance(variable.type, RandomType) for variable in op.fgraph.inputs):
         return None
-    node, restore = merge_batch(node)
-    op = core_op(node)
-    # PyTensor rewrites a step only after the graph around it, and a step needs stabilizing as much as the rest.
-    step = op.fgraph.unfreeze()
+    inner = op.fgraph.unfreeze()
     if state := compilation.current(fgraph):
-        state.rewrite_before("ofg_loops", step, op.mode)
-    if _rewrite(step, tuning) or any(map(refusal, step.apply_nodes)):
+        state.rewrite_before("ofg_loops", inner, op.mode if isinstance(op, Scan) else None)
+    return None if _rewrite(inner, tuning) or any(map(refusal, inner.apply_nodes)) else inner
+
+
+def _opened(node: Apply, inputs: list[Any], body: FunctionGraph) -> list[Any] | None:
+    if expanded_size(body.apply_nodes) > MAX_CALL:
+        return None
+    if isinstance(node.op, Blockwise):
+        call = compat.FinalizedOpFromGraph(body.inputs, body.outputs, fgraph=body)
+        return rebuild_node(node, inputs, Blockwise(call, node.op.signature))
+    return replay(body.toposort(), body.outputs, dict(zip(body.inputs, inputs, strict=True)))
+
+
+def _prepared_scan(fgraph: FunctionGraph, node: Apply, tuning: Tuning) -> list[Any] | None:
+    node, restore = merge_batch(node)
+    if (step := _rewritten(fgraph, op := core_op(node), tuning)) is None:
         return None
     if isinstance(node.op, Blockwise):
         outputs = rebuild_node(node, node.inputs, Blockwise(compat.with_inner_graph(op, step), node.op.signature))
     else:
         node, step = take_back_outer_products(node, step)
-        outputs = rebuild_node(node, *hoist_sequence_work(node, step))
+        outputs = rebuild_node(node, node.inputs, compat.with_inner_graph(node.op, step))
     return None if refusal(outputs[0].owner) else restore(outputs)

@@ -199,7 +199,6 @@ type Work = Computed | Write
 class Block:
     """Work that is scheduled together. Its integers are all known, and checked, before any of it starts."""
 
-    is_repeated: bool  # by a sequential loop
     prologue: list[Define | Check | tuple[Symbol, View]] = field(default_factory=list)
     work: list[Work | Task] = field(default_factory=list)
     arrays: list[Array] = field(default_factory=list)

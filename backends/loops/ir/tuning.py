@@ -10,9 +10,10 @@ class Tuning:
     # Unrolling small loop nests. The limits on ops count each element.
     always_unrolled: int = 8  # elements
     unrolled_size: int = 128
-    unrolled_ops: int = 256
-    unrolled_step_ops: int = 4096  # inside a sequential loop
+    unrolled_ops: int = 4096
+    written_out_functions: int = 100  # in a kernel. With more, unrolled nests call one copy of each.
     short_row: int = 64  # elements, up to which plain arithmetic may go row by row
+    few_rows: int = 64  # up to which any work does
     specialized_length: int = 16  # up to which a sequential loop is compiled for the lengths that it is called with
 
     # Linear algebra, up to which it runs in loops of our own

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
+import pytensor.scalar as ps
 from pytensor.compile.ops import DeepCopyOp, ViewOp
 from pytensor.conditional.op import IfElse, LazyIfElse
 from pytensor.graph.basic import Apply, Constant, Variable
@@ -62,6 +63,8 @@ _FAMILIES = (ScalarOp, CheckAndRaise, compat.FinalizedOpFromGraph)  # whose subc
 _DTYPES = {*discrete_dtypes, "float32", "float64"}
 # Each array that a kernel reads or keeps for later takes room on its stack, which must stay under 64 KB.
 MAX_LIVE = 200
+FOLDS = (ps.Add, ps.Mul)  # which may have any number of operands, and are taken a few at a time
+MAX_CALL = 5000  # operands
 MAX_NUMBERS = 8  # elements of an integer array that may be a shape, and so is computed as separate integers
 
 
@@ -99,17 +102,37 @@ def is_uniform(variable: Variable) -> bool:
     return all(getattr(variable.type, "broadcastable", ()))
 
 
-def n_live(variables: Iterable[Variable]) -> float:
-    """How much these count toward `MAX_LIVE`: half for a single number, and more for the strides of a third axis."""
-    return sum(max(getattr(v.type, "ndim", 0) / 2, 0.5 if is_uniform(v) else 1) for v in variables)
+def rank_of(variable: Any) -> int:
+    """Without the axes that broadcast."""
+    return int(variable.type.broadcastable.count(False))
+
+
+def live_weight(shape: Sequence[Any]) -> float:
+    """How much an array counts toward `MAX_LIVE`: half for a single number, and more for the strides of a third axis."""
+    return max(len(shape) / 2, 0.5 if all(length == 1 for length in shape) else 1)
+
+
+def expanded_size(nodes: Iterable[Apply]) -> int:
+    """In operands, with each inner graph written out wherever it is used."""
+    sizes: dict[Any, int] = {}
+
+    def size(node: Apply) -> int:
+        for graph in (graph for graph in inner_graphs(node) if graph not in sizes):
+            sizes[graph] = sum(map(size, graph.apply_nodes))
+        return len(node.inputs) + sum(map(sizes.__getitem__, inner_graphs(node)))
+
+    return sum(map(size, nodes))
 
 
 def refusal(node: Apply) -> str | None:
     """Why no region can hold this node, whatever is around it."""
     if (rule := _RULES.get(kind_of(node.op))) is None:
         return "no kernel has a form for it"
-    if isinstance(node.op, Elemwise) and n_live([*node.inputs, *node.outputs]) > MAX_LIVE:
-        return "it has too many inputs or outputs for one loop"
+    if isinstance(node.op, Elemwise) and type(node.op.scalar_op) not in FOLDS:
+        if sum(live_weight(variable.type.shape) for variable in [*node.inputs, *node.outputs]) > MAX_LIVE:
+            return "it has too many inputs or outputs for one loop"
+    if isinstance(node.op, compat.FinalizedOpFromGraph) and expanded_size([node]) > MAX_CALL:
+        return "it is a call whose body is too large to write out at each use"
     if any(dtype_of(variable) == "uint64" and not isinstance(variable, Constant) for variable in number_inputs(node)):
         return "an index is a uint64"
     for variable in [*node.inputs, *node.outputs]:

@@ -35,9 +35,11 @@ from ofg.backends.loops.ir.errors import Error, Site
 from ofg.backends.loops.ir.plan import Combine, SymInt
 from ofg.backends.loops.ir.sizes import Sizes, Unreachable
 from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.fusible import MAX_NUMBERS
+from ofg.backends.loops.lowering.fusible import MAX_LIVE, MAX_NUMBERS, live_weight
 from ofg.backends.loops.lowering.origins import place_of
 from ofg.graph.equivalence import UnionFind
+
+MAX_OPERANDS = 2000  # in one block, since LLVM's time grows faster than a loop's length
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Program:
 
     tuning: Tuning
     is_usual: bool
+    size: int  # of the graph, in operands
     overwrites_arguments: bool = False
     has_dead_code: bool = False
     origin: tuple[Any, ...] = ()  # the node that is being translated, after those that it is inside of
@@ -53,20 +56,26 @@ class Program:
     constants: dict[Any, tuple[np.ndarray, Table]] = field(default_factory=dict)
     dim_classes: UnionFind[Dim] = field(default_factory=UnionFind)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether compile time counts for more than the last bit of speed."""
+        return self.size > MAX_OPERANDS
+
     def site(self, error: Error, origin: tuple[Any, ...] | None = None) -> int:
         return self.sites.setdefault(Site(error, place_of(origin or self.origin)), len(self.sites))
 
 
 class Scope:
-    def __init__(self, program: Program, outer: "Scope | None" = None, is_repeated: bool = False) -> None:
+    def __init__(self, program: Program, outer: "Scope | None" = None) -> None:
         self.program = program
-        self.blocks = [Block(is_repeated or (outer is not None and outer.block.is_repeated))]
+        self.blocks = [Block()]
         self.sizes: Sizes = Sizes(lambda line: self.block.prologue.append(line), program.site, outer and outer.sizes)
         self.owned: set[Array] = set()  # which may be overwritten once nothing else needs them
         self.uses = Counter[Any]()  # of each array, that are still to come
         self.clients: Mapping[Any, Sequence[Any]] = {}  # of each variable in the current graph, with None for an output
         self.until: SymInt = 0
         self.is_dead = False
+        self._loaded, self._n_operands = set[Array](), 0  # by this block's loops
         self._outside = Task(set(), set())  # all that is touched here
         self._assertions: list[tuple[View, Error, tuple[Any, ...]]] = []
 
@@ -156,10 +165,19 @@ class Scope:
         self.sizes.require(self.number(condition), error)
         self.program.origin = current
 
+    def make_room(self) -> None:
+        """End the block if it holds as much as one loop may. Of a large graph it takes less, which compiles quicker."""
+        share = 6 if self.program.is_large else 1
+        held = (array for array in self.block.arrays if self.uses[array] > 0)
+        n_live = sum(live_weight(array.shape) for array in [*held, *self._loaded])
+        if self._n_operands * share >= MAX_OPERANDS or n_live * share >= MAX_LIVE:
+            self.barrier()
+
     def barrier(self) -> None:
         """End the block, so that what follows may depend on its results for lengths and positions."""
         self.block.equal = self.sizes.snapshot()
-        self.blocks.append(Block(self.block.is_repeated))
+        self.blocks.append(Block())
+        self._loaded, self._n_operands = set(), 0
         pending, self._assertions = self._assertions, []
         for assertion in pending:
             self._check_assertion(*assertion)
@@ -187,6 +205,8 @@ class Scope:
     def access(self, view: View, dims: Dims | None = None, lookups: Sequence[Any] = ()) -> Access:
         if not (is_local := view.array.block is self.block):
             self.export(view.array)
+            self._loaded.update([] if isinstance(view.array, Literal) else [view.array])
+        self._n_operands += 1
         return Access(view, self.dims(view.shape) if dims is None else dims, is_local, lookups)
 
     def export(self, array: Array) -> None:
@@ -290,7 +310,7 @@ class Scope:
     @contextmanager
     def loop(self, count: SymInt) -> Iterator[tuple["Scope", SymInt, SymInt]]:
         """Gives the body's scope, the counter, and how many steps were taken, which is known after the next barrier."""
-        n_taken, body = self.sizes.symbol(), Scope(self.program, self, is_repeated=True)
+        n_taken, body = self.sizes.symbol(), Scope(self.program, self)
         counter = body.sizes.symbol()
         with body.running():
             yield body, counter, n_taken

@@ -18,8 +18,6 @@ from ofg.backends.loops.lowering.scope import Scope
 type Reader = Callable[..., View | list[View]]
 READERS: dict[type, Reader] = {}
 
-_MAX_WORK = 100  # in a block of an inner graph, which bounds its loops as the partition bounds a region's own
-
 
 def reads(*kinds: type) -> Callable[[Reader], Reader]:
     def register(reader: Reader) -> Reader:
@@ -52,15 +50,16 @@ def translate(
         return [views[variable] for variable in variables]
 
     bind(inputs, given)
-    early, around = _before_numbers(nodes), scope.program.origin
+    early, around, outer_clients = _before_numbers(nodes), scope.program.origin, scope.clients
     for position, node in enumerate(sorted(nodes, key=lambda node: node not in early)):
-        if scope.block.work and (position == len(early) > 0 or (around and len(scope.block.work) > _MAX_WORK)):
+        if scope.block.work and position == len(early) > 0:
             scope.barrier()
+        scope.make_room()
         scope.program.origin, scope.clients, operands = (*around, node), clients, viewed(node.inputs)
         made = READERS[kind_of(node.op)](scope, node, *operands)
         bind(node.outputs, made if isinstance(made, list) else [made])
         scope.uses.subtract(view and view.array for view in operands)
-    scope.program.origin, results = around, viewed(outputs)
+    scope.program.origin, scope.clients, results = around, outer_clients, viewed(outputs)
     scope.uses.subtract(view.array for view in results)
     return results
 

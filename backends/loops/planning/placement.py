@@ -47,17 +47,18 @@ def placed(plan: Plan) -> tuple[Buffer, ...]:
     return tuple(buffers)
 
 
-def shared_slots(plan: Plan, allocation: Allocate, following: Sequence[Statement]) -> dict[int, int]:
-    """For each temporary, the one whose memory it uses: itself, or an earlier one of its size that is dead."""
-    own = {position for position in allocation.buffers if plan.buffers[position].storage is Storage.TEMPORARY}
-    uses = [[position for position in buffers_of(statement) if position in own] for statement in following]
+def shared_slots(plan: Plan, statements: Sequence[Statement]) -> dict[int, int]:
+    """For each temporary of a scope, the one whose memory it uses: itself, or an earlier one of its size that is dead."""
+    allocations = (statement.buffers for statement in statements if isinstance(statement, Allocate))
+    own = {i: group[0] for group in allocations for i in group if plan.buffers[i].storage is Storage.TEMPORARY}
+    uses = [[position for position in buffers_of(statement) if position in own] for statement in statements]
     last_use = {position: number for number, used in enumerate(uses) for position in used}
-    calls = (call for call in following if isinstance(call, Call) and call.routine == "describe")
+    calls = (call for call in statements if isinstance(call, Call) and call.routine == "describe")
     last_use |= {call.windows[1].operand.buffer: len(uses) for call in calls}  # it outlives its scope
     slots, free = dict[int, int](), defaultdict[Any, list[int]](list)
     for number, used in enumerate(uses):
         shapes = {i: sorted((n for n in plan.buffers[i].shape if n != 1), key=repr) for i in used}
-        sizes = {i: (np.dtype(plan.buffers[i].dtype).itemsize, *shape) for i, shape in shapes.items()}
+        sizes = {i: (own[i], np.dtype(plan.buffers[i].dtype).itemsize, *shape) for i, shape in shapes.items()}
         slots |= {i: free[size].pop() if free[size] else i for i, size in sizes.items() if i not in slots}
         for i in (i for i in used if last_use[i] == number):
             free[sizes[i]].append(slots[i])

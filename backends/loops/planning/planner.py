@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import applys_between
 
 import ofg.backends.loops.lowering.readers  # noqa: F401
 from ofg.backends.loops.ir import errors, plan
@@ -28,7 +29,7 @@ from ofg.backends.loops.ir.dataflow import (
 )
 from ofg.backends.loops.ir.plan import Assumptions, Parameter, Storage, Symbol, SymInt
 from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.fusible import is_view
+from ofg.backends.loops.lowering.fusible import expanded_size, is_view
 from ofg.backends.loops.lowering.readers.control import never_made
 from ofg.backends.loops.lowering.scope import Program, Scope
 from ofg.backends.loops.lowering.translate import translate
@@ -46,8 +47,9 @@ def plan_region(
     in_place: Mapping[int, Sequence[int]] | None = None,
 ) -> plan.Plan:
     """`in_place` is a destroy map: each of those results is left in its argument."""
+    size = expanded_size(applys_between(inputs, outputs))
     # A guard that failed after an argument was overwritten could not hand the call on.
-    program = Program(tuning, assumptions.is_usual and not in_place, overwrites_arguments=bool(in_place))
+    program = Program(tuning, assumptions.is_usual and not in_place, size, overwrites_arguments=bool(in_place))
     scope, results, symbols = _translated(program, inputs, outputs, dict(assumptions.small), in_place or {})
     if program.has_dead_code and program.is_usual:  # it may have been an assumption that made a check fail
         return plan_region(inputs, outputs, tuning, assumptions._replace(is_usual=False), in_place)
@@ -145,7 +147,7 @@ def _results(
 
 class _Planner:
     def __init__(self, program: Program, results: Sequence[View]) -> None:
-        self._program, self._results = program, {view.array: position for position, view in enumerate(results)}
+        self.program, self._results = program, {view.array: position for position, view in enumerate(results)}
         self.buffers: dict[Array, int] = {}
         self.extents: list[SymInt] = []
         self._dims: dict[Any, int] = {}
@@ -166,7 +168,7 @@ class _Planner:
         return tuple(statements)
 
     def _work(self, block: Block) -> Iterator[plan.Statement]:
-        schedule = Schedule(block, self._program.tuning)
+        schedule = Schedule(block, self.program.tuning)
         for dim in schedule.order:
             self._dims[dim] = len(self.extents)
             self.extents.append(block.equal.find(dim.length))
@@ -212,7 +214,7 @@ class _Planner:
         assert array.block is not None
         starts_as = array.starts_as if isinstance(array, Assembled) else "set"
         may_fail = any(isinstance(length, Symbol) or length > 2**16 for length in shape) or len(shape) > 2
-        site = self._program.site(errors.TOO_BIG, array.origin) if may_fail else 0
+        site = self.program.site(errors.TOO_BIG, array.origin) if may_fail else 0
         buffer = plan.Buffer(Storage.TEMPORARY, array.dtype, shape, starts_as=starts_as, site=site)
         if array in self._results:
             return replace(buffer, storage=Storage.RESULT, position=self._results[array])
@@ -250,7 +252,9 @@ class _NestBuilder:
         array = access.array
         if self._pending.holds(access):
             return self._values[array]
-        if isinstance(array, Literal) and not access.lookups:
+        # Nests that differ only in their numbers can share their code, if they load those.
+        is_loaded = self._planner.program.is_large and not self._pending.is_unrolled and "float" in array.dtype
+        if isinstance(array, Literal) and not access.lookups and not is_loaded:
             return self._step(plan.Step(plan.Constant(array.data), array.dtype))
         return self._step(plan.Step(plan.Load(self._operand(access)), array.dtype))
 

@@ -1,7 +1,7 @@
-"""Run plain arithmetic on short rows, such as those of a scan's trace, as a loop over rows with an unrolled body.
+"""Run work on short rows, as of a scan's trace or a small matrix, as a loop over rows with an unrolled body.
 
-A tile loop would go across the rows, and pack each column first. That pays only for costly functions, or where the
-rows follow each other in every operand and so are one long row.
+A tile loop would go across the rows, and pack each column first. That pays only for costly functions of many rows, or
+where the rows follow each other in every operand and so are one long row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ofg.backends.loops.ir.op_traits import CHEAP
+from ofg.backends.loops.ir.op_traits import CHEAP, weight_of
 from ofg.backends.loops.ir.plan import (
     Allocate,
     Branch,
@@ -61,23 +61,40 @@ def with_row_loops(plan: Plan, tuning: Tuning, new_symbol: Callable[[], Symbol])
 def _row_dim(plan: Plan, loop: TileLoop, tuning: Tuning) -> int | None:
     """The dimension to loop over, if that is the better way."""
     lengths: dict[int, Any] = {dim: plan.extents[dim] for nest in loop.nests for dim in nest.dims}
-    dim = max(lengths, key=lambda dim: lengths[dim] if isinstance(lengths[dim], int) else 2**63)
-    if dim not in loop.tiled or not all(isinstance(n, int) for other, n in lengths.items() if other != dim):
-        return None
-    has_gaps = False
-    for nest in loop.nests:
-        row, size = nest.dims.index(dim), prod(lengths[other] for other in nest.dims if other != dim)
-        is_plain = all(type(step.action.op) in CHEAP for step in nest.steps if isinstance(step.action, Compute))
-        # A total is compensated only in a tile loop.
-        has_total = any(nest.operands[store.operand].is_uniform for store in nest.stores)
-        if not 1 < size <= tuning.short_row or not is_plain or has_total or nest.lane_calls:
-            return None
-        for operand in (operand for operand in nest.operands if not operand.is_uniform):
-            sources = [source for moves in operand.along for source, _ in moves]
-            if operand.lookups or any(source > min(sources) for source, _ in operand.along[row]):
-                return None
-            has_gaps |= any([step for _, step in moves] != [1] for moves in operand.along)
-    return dim if has_gaps else None
+    dims = [dim for dim in loop.tiled if all(isinstance(n, int) for other, n in lengths.items() if other != dim)]
+    for dim in sorted(dims, key=lambda dim: sum(len(_across(nest, dim)) for nest in loop.nests)):
+        sizes = [prod(lengths[other] for other in nest.dims if other != dim) for nest in loop.nests]
+        if not 1 < max(sizes) <= tuning.short_row:
+            continue
+        if isinstance(lengths[dim], int) and lengths[dim] <= tuning.few_rows:
+            weight = sum(weight_of(op, tuning) for nest in loop.nests for op in _ops(nest))
+            return dim if max(sizes) * weight <= tuning.unrolled_ops else None
+        if min(sizes) > 1 and all(_is_plain(nest, dim) for nest in loop.nests) and any(map(_has_gaps, loop.nests)):
+            return dim
+    return None
+
+
+def _ops(nest: LoopNest) -> list[Any]:
+    return [step.action.op for step in nest.steps if isinstance(step.action, Compute)]
+
+
+def _across(nest: LoopNest, dim: int) -> list[Operand]:
+    """The operands whose rows do not lie along memory."""
+    first = [min((axis for moves in operand.along for axis, _ in moves), default=0) for operand in nest.operands]
+    row = nest.dims.index(dim)
+    return [o for o, least in zip(nest.operands, first, strict=True) if any(axis > least for axis, _ in o.along[row])]
+
+
+def _is_plain(nest: LoopNest, dim: int) -> bool:
+    # A total is compensated only in a tile loop.
+    has_total = any(nest.operands[store.operand].is_uniform for store in nest.stores)
+    is_cheap = all(type(op) in CHEAP for op in _ops(nest)) and not nest.lane_calls
+    return is_cheap and not has_total and not _across(nest, dim) and not any(o.lookups for o in nest.operands)
+
+
+def _has_gaps(nest: LoopNest) -> bool:
+    moving = (operand for operand in nest.operands if not operand.is_uniform)
+    return any([step for _, step in moves] != [1] for operand in moving for moves in operand.along)
 
 
 def _body(
@@ -93,7 +110,7 @@ def _body(
         for source, step in () if operand.buffer in tiles else operand.along[row]:
             offset = counter if step == 1 else define("multiply", counter, step)
             starts[source] = offset if starts[source] == 0 else define("add", starts[source], offset)
-        return Operand(operand.buffer, tuple(starts), operand.along[:row] + operand.along[row + 1 :])
+        return replace(operand, starts=tuple(starts), along=operand.along[:row] + operand.along[row + 1 :])
 
     nests = [
         LoopNest(

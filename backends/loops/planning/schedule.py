@@ -85,11 +85,10 @@ class Schedule:
         return prod(lengths) if all(isinstance(length, int) for length in lengths) else inf
 
     def _is_worth_unrolling(self, nest: PendingNest) -> bool:
-        """In a sequential loop, starting a tiled nest would cost more than its work. Elsewhere, compile time counts."""
+        """Starting a tiled nest costs more than a little work, and it has as much code as `unrolled_ops`."""
         size, tuning = self._size(nest.space), self._tuning
         weight = len(nest.writes) + sum(weight_of(array.op, tuning) for array in nest.computed)
-        limit = tuning.unrolled_step_ops if self._block.is_repeated else tuning.unrolled_ops
-        return size <= tuning.always_unrolled or (size <= tuning.unrolled_size and size * weight <= limit)
+        return size <= tuning.always_unrolled or (size <= tuning.unrolled_size and size * weight <= tuning.unrolled_ops)
 
     def _unite_dims(self) -> None:
         # First fuse producers with their consumers, and then any other loops of equal length.
@@ -98,8 +97,8 @@ class Schedule:
                 for dim, own in access.whole_axes:
                     dim.unite(own)
         by_length: dict[Any, list[Dim]] = defaultdict(list)
-        small = self._tuning.unrolled_size if self._block.is_repeated else self._tuning.always_unrolled
-        loops = [work for work in self._work if self._size(space_of(work.dims)) > small]
+        # Unrolled nests gain nothing by it, and are better off each with its own order of lanes.
+        loops = [work for work in self._work if self._size(space_of(work.dims)) > self._tuning.unrolled_size]
         for dim in (dim for work in loops for dim in work.dims if dim):
             others = by_length[self._block.equal.find(dim.length)]
             if not any(dim.root is other.root for other in others) and not any(map(dim.unite, others)):

@@ -3,6 +3,7 @@
 PyMC guards each density with `switch(all(MakeVector(checks)), logp, -inf).sum()`, where a check may look at every row.
 """
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,33 @@ def _waits_for_a_reduction(flag: Variable) -> bool:
     return any(type(variable.owner_op) in REDUCTIONS for variable in walk([flag], operands))
 
 
+def _is_affine_in_a_square(fgraph: FunctionGraph, terms: Any) -> bool:
+    """As a normal log density is. A square is rounded already, so summing it apart from the rest loses nothing more."""
+    if terms.owner is None or len(fgraph.clients[terms]) > 1 or not all(terms.type.shape):
+        return False
+    varying = [operand for operand in terms.owner.inputs if not is_uniform(operand)]
+    if len(varying) != 1 or terms.dtype != "float64" or varying[0].dtype != "float64":
+        return False
+    is_scaled = terms.owner.op == pt.mul and all(
+        isinstance(factor, Constant) and np.isfinite(factor.data).all() and abs(factor.data).min() >= 0.5
+        for factor in terms.owner.inputs
+        if factor is not varying[0]
+    )
+    is_step = is_scaled or terms.owner.op in (pt.add, pt.sub)
+    return is_step and (varying[0].owner_op == pt.sqr or _is_affine_in_a_square(fgraph, varying[0]))
+
+
+@node_rewriter([Sum])
+def _total_of_affine(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    source, terms = _total_source(fgraph, node), node.inputs[0]
+    if source is None or node.outputs[0].type.dtype != "float64" or not _is_affine_in_a_square(fgraph, terms):
+        return None
+    count = 1.0 if source.op == pt.mul else float(prod(terms.type.shape))
+    given: list[Any] = source.inputs
+    operands = (v.dimshuffle([]) * np.float64(count) if is_uniform(v) else _total(node, v, "float64") for v in given)
+    return [pt.as_tensor_variable(source.op(*operands))]
+
+
 @node_rewriter([Sum])
 def _total_of_guarded(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     source = _total_source(fgraph, node)
@@ -58,7 +86,7 @@ def _total_of_guarded(fgraph: FunctionGraph, node: Apply) -> list[Variable] | No
     condition, terms, otherwise = map(pt.as_tensor_variable, source.inputs)
     if not (is_uniform(condition) and is_uniform(otherwise) and isinstance(otherwise, Constant)):
         return None
-    if not _waits_for_a_reduction(condition):
+    if not _waits_for_a_reduction(condition) and not _is_affine_in_a_square(fgraph, terms):
         return None
     # A sum of any number of zeros, infinities or NaNs is that same value.
     dtype, value = node.outputs[0].type.dtype, otherwise.data.item()
@@ -93,4 +121,4 @@ def _split_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
 
 
 def remove_intermediates(fgraph: FunctionGraph) -> None:
-    out2in(_all_of_scalars, _total_of_guarded, _total_of_joined, _split_of_joined).rewrite(fgraph)
+    out2in(_all_of_scalars, _total_of_guarded, _total_of_affine, _total_of_joined, _split_of_joined).rewrite(fgraph)

@@ -15,7 +15,7 @@ from pytensor.graph import vectorize_graph
 from pytensor.tensor.elemwise import DimShuffle
 
 import ofg
-from ofg.backends.loops.ir.plan import Allocate, Storage
+from ofg.backends.loops.ir.plan import Storage
 from ofg.backends.loops.lowering.fusible import is_literal
 from ofg.backends.loops.planning.placement import shared_slots
 from tests.backends.loops.support import OTHER_PROCESSORS, skip_unless_the_host_has
@@ -249,7 +249,7 @@ def test_a_chain_of_passes_reuses_its_temporaries():
 
     compiled, array = fused(normalized_often, x), rng.normal(size=3000)
     plan = plan_for_host(loops_of(compiled)[0])
-    slots = shared_slots(plan, *plan.every(Allocate), plan.body)
+    slots = shared_slots(plan, plan.body)
     arrays = [slot for slot in slots.values() if plan.buffers[slot].shape]
     assert len(set(arrays)) <= 3 < len(arrays)
     assert_allclose(compiled(array), normalized_often(x).eval({x: array}, mode=PLAIN))

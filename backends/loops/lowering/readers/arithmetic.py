@@ -14,7 +14,7 @@ from ofg.backends.loops.ir import errors, views
 from ofg.backends.loops.ir.dataflow import View
 from ofg.backends.loops.ir.plan import SymInt
 from ofg.backends.loops.ir.sizes import Sizes
-from ofg.backends.loops.lowering.fusible import REDUCTIONS, accumulator_of
+from ofg.backends.loops.lowering.fusible import FOLDS, REDUCTIONS, accumulator_of
 from ofg.backends.loops.lowering.readers.broadcasting import broadcast
 from ofg.backends.loops.lowering.readers.shapes import iota
 from ofg.backends.loops.lowering.scope import Scope
@@ -22,6 +22,8 @@ from ofg.backends.loops.lowering.translate import reads
 from ofg.graph.rebuilding import core_op
 
 type OnNumbers = Callable[..., SymInt]
+
+_MAX_FOLDED = 16  # operands of one sum or product
 
 
 def _fold(name: str) -> OnNumbers:
@@ -75,6 +77,10 @@ def _elementwise(scope: Scope, node: Apply, *inputs: View) -> list[View]:
     if form and scope.are_numbers(operands, dtypes[0]):
         on_each = np.frompyfunc(lambda *numbers: form(scope.sizes, *numbers), len(operands), 1)
         return [scope.integers(on_each(*map(scope.numbers, operands)), dtypes[0])]
+    while type(op) in FOLDS and len(operands) > _MAX_FOLDED:
+        first = [scope.cast(operands[0], dtypes[0]), *operands[1:_MAX_FOLDED]]
+        operands[:_MAX_FOLDED] = [scope.compute(op, dtypes[0], *first)]
+        scope.make_room()
     if len(dtypes) == 1:
         return [scope.compute(op, dtypes[0], *operands)]
     together = scope.compute(op, "", *operands)

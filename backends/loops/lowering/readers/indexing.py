@@ -113,6 +113,7 @@ def _increments(scope: Scope, node: Apply, base: View, *inputs: View) -> View:
     reshapes = any(isinstance(step, inc_views.Reshape) for path in node.op.paths for step in path)
     total = _summand(scope, base, contiguous=reshapes)
     for value, path in operands_by_write(node.op.paths, inputs):
+        scope.make_room()
         target: Any = total
         for step, operands in path:
             match step:

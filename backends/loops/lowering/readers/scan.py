@@ -5,7 +5,7 @@ PyTensor makes it shorter, and the steps go round it. A state that is small is a
 and so stays in registers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from ofg.backends.loops.ir import errors, views
 from ofg.backends.loops.ir.dataflow import View
 from ofg.backends.loops.ir.plan import SymInt
 from ofg.backends.loops.lowering.fusible import index_entries
+from ofg.backends.loops.lowering.hoisting import hoist_sequence_work
 from ofg.backends.loops.lowering.outlets import Rows
 from ofg.backends.loops.lowering.readers.control import never_made
 from ofg.backends.loops.lowering.scope import Scope
@@ -91,6 +92,15 @@ def _increment_of(state: Variable, update: Variable, uses: Sequence[Variable]) -
     )
 
 
+def _sequences(scope: Scope, op: Any, inputs: Sequence[View], n: SymInt) -> dict[Variable, View]:
+    """By the variable of the step that takes its rows. Small products are quicker in the step than in BLAS."""
+    given = [views.narrowed(scope.sizes, sequence, 0, 0, n) for sequence in op.outer_seqs(inputs)]
+    matrices = [view for view in op.outer_non_seqs(inputs) if len(view.axes) == 2]
+    hoisted = hoist_sequence_work(op, takes_products=not all(scope.is_small(view.shape) for view in matrices))
+    stacked = translate(scope, hoisted.given, hoisted.stacked, [*given, *op.outer_non_seqs(inputs)])
+    return dict(zip(hoisted.variables, stacked, strict=True))
+
+
 @reads(Scan)
 def _scan(scope: Scope, node: Apply, *inputs: View) -> list[View]:
     op, info, sizes = node.op, node.op.info, scope.sizes
@@ -105,6 +115,7 @@ def _scan(scope: Scope, node: Apply, *inputs: View) -> list[View]:
         sizes.require_at_most(n, sequence.shape[0], errors.SEQUENCE)
     for length in n_rows:
         sizes.require_at_most(sizes.min(n, 1), length, errors.TRACE)
+    sequences = _sequences(scope, op, inputs, n)
     fixed = [_near(scope, view) for view in op.outer_non_seqs(inputs)]
     buffers = [*op.outer_mitmot(inputs), *op.outer_mitsot(inputs), *op.outer_sitsot(inputs)]
     traced = [_traced(scope, node, position, buffer, n) for position, buffer in enumerate(buffers)]
@@ -115,7 +126,7 @@ def _scan(scope: Scope, node: Apply, *inputs: View) -> list[View]:
     collected = [_State(None, [], [0], {}, sizes.canonical(length) != sizes.canonical(n)) for length in n_rows]
     states = [*traced, *collected, *untraced]
     with scope.loop(n) as (step, counter, n_taken):
-        rows = [_near(step, views.row(step.sizes, sequence, counter)) for sequence in op.outer_seqs(inputs)]
+        rows = {v: _near(step, views.row(step.sizes, sequence, counter)) for v, sequence in sequences.items()}
         _step(scope, step, counter, op, states, rows, fixed, n_rows)
     if info.as_while:
         scope.barrier()
@@ -139,7 +150,7 @@ def _step(
     counter: SymInt,
     op: Any,
     states: Sequence[_State],
-    rows: Sequence[View],
+    rows: Mapping[Variable, View],
     fixed: Sequence[View],
     n_rows: Sequence[SymInt],
 ) -> None:
@@ -147,17 +158,18 @@ def _step(
     past = [state.carried.get(tap) or _near(step, state.row(step, counter, tap)) for state, tap in taps]
     step.owned |= {view.array for state in states for view in state.carried.values()}
     updates = [(state, tap) for state in states for tap in state.writes]
+    others = graph.inputs[op.info.n_seqs :]
     outputs, combines = list(graph.outputs), ["set"] * len(updates)
 
     # A large sum, such as the gradient of a weight matrix, is added to where it is.
     uses = [*(variable for node in toposort(graph.outputs) for variable in node.inputs), *outputs]
-    variables = {id(state): variable for (state, _), variable in zip(taps, graph.inputs[len(rows) :], strict=False)}
+    variables = {id(state): variable for (state, _), variable in zip(taps, others, strict=False)}
     for position, (state, _) in enumerate(updates):
         if state.trace is None and state.carried and not step.is_small(state.carried[0].shape):
             if (term := _increment_of(variables[id(state)], outputs[position], uses)) is not None:
                 outputs[position], combines[position] = term, "add"
 
-    values = translate(step, graph.inputs, outputs, [*rows, *past, *fixed])
+    values = translate(step, [*rows, *others], outputs, [*rows.values(), *past, *fixed])
     if op.info.as_while:
         step.until = step.number(step.cast(values[-1], "bool") if "float" in values[-1].dtype else values[-1])
     lengths, mutated = iter(n_rows), {view.array for s in states for view in [s.trace, *s.carried.values()] if view}

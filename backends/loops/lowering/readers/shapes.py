@@ -98,6 +98,7 @@ def _joined(scope: Scope, pieces: Sequence[View], along: int, dtype: str) -> Vie
         return scope.integers(np.concatenate(list(map(scope.numbers, pieces)), along), dtype)
     joined = scope.assembled(dtype, shape)
     for piece, first in zip(pieces, edges, strict=False):
+        scope.make_room()
         scope.write(views.narrowed(sizes, joined, along, first, piece.shape[along]), piece)
     return joined
 

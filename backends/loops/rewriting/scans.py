@@ -1,25 +1,33 @@
-"""Turn a batch of independent scans into one scan over batches, whose step then runs across the lanes."""
+"""Rewrites of whole scans."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
 
+from ofg.backends.loops.ir.op_traits import CHEAP
+from ofg.backends.loops.lowering.fusible import rank_of
 from ofg.graph.body import Body
 from ofg.graph.ragged import raggedness
-from ofg.graph.rebuilding import rebuild_node
+from ofg.graph.rebuilding import core_op, rebuild_node, substitute
 from ofg.graph.vectorizing import BatchShape, batch_rank, vectorize_body
 
 
-def with_step(op: Any, inputs: list[Any], outputs: list[Any], info: Any = None) -> Scan:
+def _with_step(op: Any, inputs: list[Any], outputs: list[Any], info: Any = None) -> Scan:
     return Scan(inputs, outputs, info or op.info, mode=op.mode, truncate_gradient=op.truncate_gradient, name=op.name)
 
 
 def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
-    """An equivalent node, and how to get the old outputs from its own. Scans that stop apart stay a batch."""
+    """Turn a batch of independent scans into one scan over batches, whose step then runs across the lanes.
+
+    Gives an equivalent node, and how to get the old outputs from its own. Scans that stop apart stay a batch.
+    """
     if not isinstance(node.op, Blockwise):
         return node, list
     op, rank = node.op.core_op, node.op.batch_ndim(node)
@@ -54,4 +62,38 @@ def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
     def restore(results: list[Any]) -> list[Any]:
         return [pt.moveaxis(result, 0, rank) if i < n_stacked else result for i, result in enumerate(results)]
 
-    return rebuild_node(node, inputs, with_step(op, inner, outputs))[0].owner, restore
+    return rebuild_node(node, inputs, _with_step(op, inner, outputs))[0].owner, restore
+
+
+def take_back_outer_products(node: Apply, step: FunctionGraph) -> tuple[Apply, FunctionGraph]:
+    """PyTensor moves an outer sum or product out of a step, which takes a matrix of memory for each step.
+
+    Gives a scan that does the same as this node would with this step, and its own step.
+    """
+    op: Any = node.op
+    rows, fixed, computed = dict[Variable, Variable](), dict[Variable, Variable](), dict[Variable, Variable]()
+
+    def inside(outer: Any) -> Variable:
+        if outer.type.broadcastable[0]:
+            fixed[inner := outer[0].type()] = outer[0]
+        else:
+            rows[inner := outer[0].type()] = outer
+        return inner
+
+    for inner, outer in zip(op.inner_seqs(step.inputs), op.outer_seqs(node.inputs), strict=True):
+        source = outer.owner
+        is_plain = isinstance(outer.owner_op, Elemwise) and type(core_op(source)) in CHEAP
+        if (
+            is_plain
+            and all(rank_of(v) < rank_of(outer) or v.type.broadcastable[0] for v in source.inputs)
+            and rank_of(outer) > 2
+        ):
+            computed[inner] = inner.type.filter_variable(source.op(*map(inside, source.inputs)))
+        else:
+            rows[inner] = outer
+    if not computed:
+        return node, step
+    inputs, outputs = [*rows, *step.inputs[op.info.n_seqs :], *fixed], substitute(step.outputs, computed)
+    info = replace(op.info, n_seqs=len(rows), n_non_seqs=op.info.n_non_seqs + len(fixed))
+    given = [node.inputs[0], *rows.values(), *node.inputs[1 + op.info.n_seqs :], *fixed.values()]
+    return rebuild_node(node, given, _with_step(op, inputs, outputs, info))[0].owner, FunctionGraph(inputs, outputs)
