@@ -112,18 +112,20 @@ CASES = SCANS | {"Latent Gaussian process": latent_process}
 warm_up = models.warm_up
 
 
-def measure(name):
-    case = CASES[name]
-    if not isinstance(case, Loop):
-        inputs = {
-            size: models.prepared(partial(case, n)) for size, n in {"small": 10, "usual": 20, "large": 30}.items()
-        }
-        contenders = {"Stock": models.gradient, "ofg": partial(models.gradient, switch=ofg.enable)}
-        return [row(name, "PyMC, small matrices", timing.race(contenders, inputs, 1e-8), "ofg", ["Stock"])]
+def measure_scan(name, case, through):
     contenders = {
         "ofg": in_pytensor(case, "NUMBA", is_ours=True),
         "JAX": in_jax(case),
         "Stock Numba": in_pytensor(case, "NUMBA", is_ours=False),
     }
     figures = timing.race(contenders, case.inputs(), prepare=start_threads)
-    return [row(name, "Numba, scans", figures, "ofg", ["JAX", "Stock Numba"], "Stock Numba")]
+    return [row(name, through, figures, "ofg", ["JAX", "Stock Numba"], "Stock Numba")]
+
+
+def measure(name):
+    if name in SCANS:
+        return measure_scan(name, SCANS[name], "Numba, scans")
+    sizes = {"small": 10, "usual": 20, "large": 30}
+    inputs = {size: models.prepared(partial(CASES[name], n)) for size, n in sizes.items()}
+    contenders = {"Stock": models.gradient, "ofg": partial(models.gradient, switch=ofg.enable)}
+    return [row(name, "PyMC, small matrices", timing.race(contenders, inputs, 1e-8), "ofg", ["Stock"])]

@@ -65,20 +65,16 @@ def mixture(n_components, rows=ROWS):
     return on_arrays(lambda mu, y: ofg.logsumexp(-((y[:, None] - mu) ** 2), 1).sum(), (n_components,), (rows,))
 
 
-def row_sums(width):
-    return on_arrays(lambda x: pt.log(pt.exp(x).sum(1)).sum(), (ROWS, width))
-
-
-def plain(n, n_prior=1):
-    return on_arrays(lambda mu, y: ((y - mu[0]) ** 2).sum() + pt.exp(mu).sum(), (n_prior,), (n,))
+def row_sums(width, rows=ROWS):
+    return on_arrays(lambda x: pt.log(pt.exp(x).sum(1)).sum(), (rows, width))
 
 
 def many_operands(n):
     return on_arrays(lambda x: pt.tanh(sum(x[k::n] ** 2 for k in range(n))).sum(), (n * 4096,))
 
 
-def flattened(n):
-    return on_arrays(lambda x: pt.tanh(pt.exp(x).T.ravel()).sum(), (n // 32, 32))
+def factorization(n):
+    return on_arrays(lambda x: pt.linalg.cholesky(x @ x.T + np.eye(n)).sum(), (n, n))
 
 
 ELEMENTWISE = [*map(formula, ["`logaddexp`", "`piecewise`", "`jvp`", "GELU", "The demo's likelihood"])]
@@ -87,6 +83,7 @@ BY_ROWS = [*map(formula, ["`softmax`, rows of 128", "`softmax`, rows of 4", "`so
 BY_ROWS += map(formula, ["`op`: layer norm", "Mixture of 5", "Max pooling", "Stencil", "Laplacian"])
 BY_ROWS += map(formula, ["rows of 12", "rows of 24", "rows of 48"])
 MIXTURES = [mixture(n) for n in (3, 6, 12, 24)]
+SMALL = [row_sums(width, 24) for width in (4, 8, 48)]
 PRODUCTS = [(2, 2), (4, 4), (8, 4), (8, 6), (12, 6)]
 WORK = {
     "flat_registers": ELEMENTWISE + MIXTURES,
@@ -97,9 +94,8 @@ WORK = {
     "buffered": [many_operands(n) for n in (24, 48)],
     **dict.fromkeys(["tile_size", "long_axis", "min_block", "tall_tile", "min_tall_block", "pack_unroll"], BY_ROWS),
     **dict.fromkeys(["max_recomputed_ops", "max_recomputed_loads"], BY_ROWS),
-    "long_array": [plain(n) for n in (192, 384)],
-    "negligible_ratio": [plain(4096, n_prior) for n_prior in (192, 384)],
-    "max_flattened": [flattened(n) for n in (768, 1536)],
+    **dict.fromkeys(["unrolled_size", "unrolled_ops", "short_row", "few_rows"], SMALL),
+    "small_triangle": [factorization(n) for n in (32, 72)],
     "min_rows": [mixture(3, rows) for rows in (24, 48)],
     "wide_columns": [row_sums(width) for width in (4, 6, 8, 12)],
     **dict.fromkeys(["max_columns", "max_unrolled_ops", "function_ops"], MIXTURES),

@@ -24,7 +24,7 @@ from ofg.graph.rebuilding import dtype_of, is_zeros
 from ofg.rewriting import compilation
 from ofg.rewriting.positions import register_pass
 
-# Numba's compile time grows faster than a function's length, so more writes than this take several nodes.
+# Numba passes a limited number of arguments, so more writes than this take several nodes.
 _MAX_OPERANDS = 200
 
 

@@ -1,7 +1,7 @@
 """Small operations on PyTensor graphs that the rest of the core shares."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, cast
@@ -187,6 +187,7 @@ def source_line(variable: Variable) -> str | None:
     return None
 
 
-@cache
+@functools.cache
 def _is_library(filename: str) -> bool:
-    return any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    is_python_s = Path(filename).parent == Path(functools.__file__).parent  # such as `singledispatch`
+    return is_python_s or any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)

@@ -77,8 +77,8 @@ def _keep_safe_calls(outputs: list[Variable], repeated: set[OpFromGraph]) -> lis
 
 def _note_ops(state: compilation.Compilation, fgraph: FunctionGraph) -> None:
     ops = dict.fromkeys(node.op for node in fgraph.toposort() if isinstance(node.op, OpFromGraph))
-    for op in (op for op in ops if op.name):
-        state.note_opened(op.name, op.body)
+    for op in ops:
+        state.note_opened(op.name or "", op.body)
 
 
 class InlineOps(GraphRewriter):

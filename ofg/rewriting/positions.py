@@ -19,11 +19,11 @@ POSITIONS = {
     "ofg_cap_result_rows": 1.613,  # straight after stock shortens a scan's buffer
     "ofg_unseal_writes": 3.4,  # after the rewrites that assume that no index repeats
     "ofg_one_buffer": 3.5,  # after stock has merged what writes it can
+    "ofg_forget_lengths": 3.6,  # once the writes are gathered
     "ofg_outline": 11,  # once no output is in use only for its shape
     "ofg_torch_sharing": 48,  # before the next merge
     "ofg_loops": 48.95,  # after the branches of a lazy `ifelse` are set apart, and before stock's fusion
     "ofg_bounds": 48.96,  # before stock fuses lookups into its loops
-    "ofg_forget_lengths": 48.97,  # once regions are chosen
     "ofg_write_in_place": 50.1,  # with stock's in-place rewrites
     "ofg_regions_in_place": 50.1,  # likewise
     "ofg_torch": 99,  # so late that nothing removes its mark

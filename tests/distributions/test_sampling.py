@@ -1,5 +1,7 @@
 """A wear-out model on which stock's gradient is NaN, through PyMC's whole workflow."""
 
+import threading
+
 import arviz as az
 import numpy as np
 import pymc as pm
@@ -8,7 +10,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+import ofg
 from examples import ammonium, cure_model
+from ofg.backends.loops.runtime.variants import Variants
 from ofg.distributions import CensoredMixture, membership, uncensored
 
 pytestmark = pytest.mark.slow
@@ -113,3 +117,25 @@ def test_the_examples_fit_their_data_and_plot(example, tmp_path):
     observed, fitted = example.main(tmp_path / "plot.png", draws=150)
     assert_allclose(fitted, observed, atol=0.12 * observed.max())
     assert (tmp_path / "plot.png").stat().st_size > 5000
+
+
+def test_nutpie_s_threads_compile_a_scan_for_the_lengths_of_its_data(monkeypatch):
+    """A linear recursion, so that the posterior of its start is known."""
+    compiling_threads, compile_variant = [], Variants._compile
+
+    def recorded(self, assumptions):
+        compiling_threads.append(threading.get_ident())
+        compile_variant(self, assumptions)
+
+    monkeypatch.setattr(Variants, "_compile", recorded)
+    decay, signal = np.array([0.9, 0.5]), np.random.default_rng(0).normal(1, 0.5, (30, 2))
+    with pm.Model(), ofg.enable():
+        start, rates, y = pm.Normal("start"), pm.Data("decay", decay), pm.Data("signal", signal)
+        first = start * pytensor.tensor.ones_like(rates)
+        path = pytensor.scan(lambda x: x * rates, outputs_info=first, n_steps=y.shape[0], return_updates=False)
+        pm.Normal("y", path, observed=y)
+        draws = pm.sample(1000, tune=300, chains=2, nuts_sampler="nutpie", **QUIET).posterior["start"].values
+    assert set(compiling_threads) - {threading.get_ident()}
+    weights = decay ** np.arange(1, 31)[:, None]
+    precision = 1 + (weights**2).sum()
+    assert_allclose([draws.mean(), draws.std()], [(weights * signal).sum() / precision, precision**-0.5], rtol=0.1)

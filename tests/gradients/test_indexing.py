@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -6,6 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.gradient import grad
+from pytensor.tensor.subtensor import IncSubtensor
 
 import ofg
 from ofg.gradients.rewriting.inc_views import IncViews
@@ -180,3 +183,12 @@ def test_random_chains_match_numpy_in_values_and_errors(seed):
 @given(st.integers(0, 2**32))
 def test_random_chains_match_numpy_on_numba(seed):
     check_random_chain(seed, "NUMBA")
+
+
+def test_the_gradients_of_many_indexings_are_summed_in_few_rewrites():
+    x = pt.dvector()
+    gradient = pytensor.grad(sum(pt.sin(x[i % 5] * i) for i in range(60)), x)
+    with patch.object(IncSubtensor, "make_node", autospec=True, side_effect=IncSubtensor.make_node) as make_node:
+        compiled = compile_enabled([x], gradient)
+    assert 0 < make_node.call_count < 10 * 60  # stock makes one for each pair
+    assert_allclose(compiled(np.zeros(5)), np.arange(60).reshape(12, 5).sum(0))

@@ -1,4 +1,4 @@
-"""The frame: an array of 64-bit words, called cells, through which a kernel gets its arguments and gives its results."""
+"""The frame: an array of 64-bit words, called cells, through which a kernel takes arguments and gives results."""
 
 from itertools import accumulate
 

@@ -178,7 +178,7 @@ class Memory:
             self.placed[position] = Placed(rooms[position], strides, product(shape))
 
     def _allocate(self, key: Any, sizes: Mapping[int, Integer]) -> dict[int, Int]:
-        rooms = {}
+        rooms: dict[int, Int] = {}
         for number, pool in enumerate(pools(list(sizes))):
             offsets: list[Integer] = [0]
             for position in pool[:-1]:

@@ -64,7 +64,7 @@ class Registers:
     def save(self, positions: Iterable[int]) -> None:
         """Before a jump that meets another path. LLVM turns these variables into phi nodes."""
         for position in positions:
-            size: int = prod(self._plan.buffers[position].shape)  # type: ignore[arg-type, assignment]
+            size: int = prod(self._plan.buffers[position].shape)  # type: ignore[arg-type]
             vectors = packed(self.read(position, range(size)), self.wide.width)
             if position not in self._slots:
                 self._slots[position] = list(map(MutableVector, vectors))

@@ -35,7 +35,7 @@ ROUTINES: dict[str, Callable[..., Int]] = {}
 
 
 def _routine(body: Callable[..., None]) -> None:
-    """The body takes lanes that suit a row of its result, two blocks to copy matrices into, and the call's arguments."""
+    """The body takes lanes that suit a row of its result, two blocks to copy matrices into, and the arguments."""
 
     def call(single: Lanes, block: Callable[[Any], Int], *arguments: Any) -> Int:
         result, per_register = arguments[0], single.target.register_bytes // 8
@@ -84,7 +84,7 @@ def _vectors(lanes: Lanes, stop: Integer) -> Iterator[tuple[Int, Vector]]:
 def _less_earlier_rows(
     first: Vector, i: Int, factor: Callable[[Integer], Vector], row: Callable[[Integer], Vector]
 ) -> Vector:
-    """`first`, less the sum of `factor(k) * row(k)` below `i`. Odd and even terms add up apart, which halves the wait."""
+    """`first`, less the sum of `factor(k) * row(k)` below `i`. Odd and even terms add up apart, to wait less."""
     code, sums = first.lanes.code, [MutableVector(first), MutableVector(first.like(0))]
 
     def subtract(total: MutableVector, k: Integer) -> None:

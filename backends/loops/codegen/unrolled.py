@@ -9,7 +9,7 @@ import numpy as np
 
 from ofg.backends.loops.codegen.arithmetic import Arithmetic
 from ofg.backends.loops.codegen.context import KernelContext
-from ofg.backends.loops.codegen.memory import c_strides
+from ofg.backends.loops.codegen.memory import Placed, c_strides
 from ofg.backends.loops.codegen.reductions import COMBINE
 from ofg.backends.loops.codegen.registers import Element, elements_of, gather, packed, power_of_two
 from ofg.backends.loops.ir.op_traits import CHEAP
@@ -28,7 +28,8 @@ class UnrolledNest:
     def __init__(self, kernel: KernelContext, nest: LoopNest) -> None:
         self._kernel, self._nest = kernel, nest
         self._plan, self._registers, self._wide = kernel.plan, kernel.registers, kernel.registers.wide
-        self._extents: list[int] = [max(kernel.plan.extents[dim], 0) for dim in nest.dims]
+        extents: list[Any] = [kernel.plan.extents[dim] for dim in nest.dims]
+        self._extents = [max(extent, 0) for extent in extents]
         self._loaded: dict[int, list[Element]] = {}
 
     def emit(self) -> None:
@@ -84,15 +85,15 @@ class UnrolledNest:
     def _dtype(self, operand: Operand) -> np.dtype:
         return np.dtype(self._plan.buffers[operand.buffer].dtype)
 
-    def _places(self, operand: Operand) -> tuple[list[Place], Callable[[Place], Integer]]:
+    def _places(self, operand: Operand) -> tuple[list[Place], Callable[[Place], Any]]:
         """Where each point's element is, and how to get a place's address. In registers, that counts elements."""
-        buffer = self._plan.buffers[operand.buffer]
         if self._is_in_registers(operand):
-            address, own = 0, c_strides(1, buffer.shape)
+            memory = Placed(0, c_strides(1, list(map(self._kernel.number, self._plan.buffers[operand.buffer].shape))))
         else:
             self._kernel.blocks.spell_out([operand.buffer])
-            address, own = self._kernel.memory[operand.buffer].address, self._kernel.memory[operand.buffer].strides
-        first = address + dot(list(map(self._kernel.number, operand.starts)), own)
+            memory = self._kernel.memory[operand.buffer]
+        own = memory.strides
+        first = memory.address + dot(list(map(self._kernel.number, operand.starts)), own)
         strides = [self._kernel.stride(own, moves) for moves in operand.along]
         varying = [dim for dim, stride in enumerate(strides) if not isinstance(stride, int)]
         offsets = self._points @ np.array([stride if isinstance(stride, int) else 0 for stride in strides], "int64")

@@ -81,7 +81,7 @@ class Partition:
             ready = [node for node in ready if node not in taken]
 
     def _is_trivial(self, group: Sequence[Apply]) -> bool:
-        """One operation on single numbers, between nodes that are left to PyTensor, costs less than calling a kernel."""
+        """One operation on single numbers, between nodes that PyTensor runs, costs less than calling a kernel."""
         (node, *others) = group
         is_scalar = all(map(is_uniform, [*node.inputs, *node.outputs])) and not inner_graphs(node)
         return is_scalar and not others and len(self.fusible) < len(self._nodes)

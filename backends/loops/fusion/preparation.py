@@ -49,7 +49,7 @@ def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
         elif _is_stock_call(op):
             if op not in bodies:
                 bodies[op] = _rewritten(fgraph, op, tuning)
-            prepared = (body := bodies[op]) and _opened(node, inputs, body)
+            prepared = None if (body := bodies[op]) is None else _opened(node, inputs, body)
         return [old.type.filter_variable(new) for old, new in zip(outputs, prepared or outputs, strict=True)]
 
     compat.open_fusible_stock_ops(fgraph)

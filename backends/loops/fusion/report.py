@@ -50,7 +50,7 @@ def _region(op: Region, tuning: Tuning) -> Iterator[str]:
     temporaries = [b for b in plan.buffers if b.storage is Storage.TEMPORARY and set(b.shape) - {1}]
     yield f"  temporary arrays: {_counted(f'{len(b.shape)}-d {b.dtype}' for b in temporaries) or 'none'}"
     if plan.parameters:
-        yield f"  compiled when it is called, for those lengths in its steps that are {tuning.specialized_length} or less"
+        yield f"  compiled when it is called, for its steps' lengths of {tuning.specialized_length} or less"
     if by_lane := [type(scalar_op).__name__ for scalar_op, *_ in plan.lane_calls]:
         yield f"  called lane by lane, for want of a vector form: {_counted(by_lane)}"
 
@@ -59,7 +59,8 @@ def _loops(statements: Sequence[Statement]) -> Iterator[str]:
     for statement in statements:
         match statement:
             case TileLoop(_, nests):
-                yield f"one pass over memory, in tiles, with these loops: {', '.join(f'{len(n.dims)}-d' for n in nests)}"
+                ranks = ", ".join(f"{len(nest.dims)}-d" for nest in nests)
+                yield f"one pass over memory, in tiles, with these loops: {ranks}"
             case Loop() | Branch():
                 parts = [_KINDS.get(type(part)) or getattr(part, "routine", None) for part in walk([statement])]
                 yield f"a {parts[0]}, with: {_counted(filter(None, parts[1:])) or 'no tiled work'}"
@@ -72,9 +73,9 @@ def _reason(node: Apply) -> str:
         node = node.op.fgraph.outputs[0].owner
     # Stock has also fused and scalarized what it was left.
     is_stock_loop = type(node.op).__module__.startswith("pytensor.tensor.rewriting")
-    if reason := refusal(node) if is_stock_loop else reason_to_leave(node):
-        if not reason.endswith("in place"):
-            return reason
+    reason = refusal(node) if is_stock_loop else reason_to_leave(node)
+    if reason and not reason.endswith("in place"):
+        return reason
     if is_view(node) or isinstance(node.op, DeepCopyOp):
         return "it only makes a view, a length or a copy of what is outside the regions"
     if all(map(is_uniform, [*node.inputs, *node.outputs])):

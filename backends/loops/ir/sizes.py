@@ -76,14 +76,17 @@ class Sizes:
         operands = [self.hoisted(operand, outer) for operand in definition.operands]
         return None if None in operands else outer.define(definition.name, *operands)  # type: ignore[arg-type]
 
+    def fold(self, name: str, operands: Iterable[SymInt]) -> SymInt:
+        return reduce(lambda a, b: self.define(name, a, b), operands)
+
     def add(self, *terms: SymInt) -> SymInt:
-        return reduce(lambda a, b: self.define("add", a, b), terms, 0)
+        return self.fold("add", [0, *terms])
 
     def subtract(self, a: SymInt, b: SymInt) -> SymInt:
         return self.define("subtract", a, b)
 
     def product(self, factors: Iterable[SymInt]) -> SymInt:
-        return reduce(lambda a, b: self.define("multiply", a, b), factors, 1)
+        return self.fold("multiply", [1, *factors])
 
     def min(self, a: SymInt, b: SymInt) -> SymInt:
         return self.define("min", a, b)
@@ -163,7 +166,8 @@ class Sizes:
             raise Unreachable
 
 
-def _folded(name: str, *operands: Any) -> SymInt | None:
+def _folded(name: str, *operands: Any) -> Any:
+    """The result, if it takes no work as the kernel runs, and otherwise None."""
     if all(isinstance(operand, int) for operand in operands):
         return (OPERATIONS[name](*operands) + 2**63) % 2**64 - 2**63
     match name, *operands:

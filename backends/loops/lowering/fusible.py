@@ -85,7 +85,7 @@ def may_be_numbers(variable: Any) -> bool:
 
 def inner_graphs(node: Apply) -> list[Any]:
     """Those that a kernel would run for this node."""
-    if isinstance(op := node.op.core_op if isinstance(node.op, Blockwise) else node.op, LazyIfElse):
+    if isinstance(op := core_op(node), LazyIfElse):
         return [op.true_branch.fgraph, op.false_branch.fgraph]
     return [op.fgraph] if kind_of(op) in (Scan, compat.FinalizedOpFromGraph) else []
 
@@ -108,7 +108,7 @@ def rank_of(variable: Any) -> int:
 
 
 def live_weight(shape: Sequence[Any]) -> float:
-    """How much an array counts toward `MAX_LIVE`: half for a single number, and more for the strides of a third axis."""
+    """How much an array counts toward `MAX_LIVE`: half for a single number, and more for a third axis."""
     return max(len(shape) / 2, 0.5 if all(length == 1 for length in shape) else 1)
 
 
@@ -128,9 +128,9 @@ def refusal(node: Apply) -> str | None:
     """Why no region can hold this node, whatever is around it."""
     if (rule := _RULES.get(kind_of(node.op))) is None:
         return "no kernel has a form for it"
-    if isinstance(node.op, Elemwise) and type(node.op.scalar_op) not in FOLDS:
-        if sum(live_weight(variable.type.shape) for variable in [*node.inputs, *node.outputs]) > MAX_LIVE:
-            return "it has too many inputs or outputs for one loop"
+    is_one_step = isinstance(node.op, Elemwise) and type(node.op.scalar_op) not in FOLDS
+    if is_one_step and sum(live_weight(v.type.shape) for v in [*node.inputs, *node.outputs]) > MAX_LIVE:
+        return "it has too many inputs or outputs for one loop"
     if isinstance(node.op, compat.FinalizedOpFromGraph) and expanded_size([node]) > MAX_CALL:
         return "it is a call whose body is too large to write out at each use"
     if any(dtype_of(variable) == "uint64" and not isinstance(variable, Constant) for variable in number_inputs(node)):

@@ -27,6 +27,12 @@ class Hoisted(NamedTuple):
     variables: list[Variable]
 
 
+def _goes_row_by_row(node: Apply, varies: list[bool]) -> bool:
+    is_slice = isinstance(node.op, Subtensor) and not any(varies[1:])
+    is_plain = is_slice or isinstance(node.op, Elemwise | DimShuffle) or type(node.op) in REDUCTIONS
+    return is_plain and rank_of(node.outputs[0]) <= 1  # a matrix for each step would cost more than it saves
+
+
 def _on_all_steps(node: Apply, inputs: list[Any], varies: list[bool]) -> list[Any] | None:
     """The node's outputs with a leading axis of steps, which the inputs that vary have already."""
     op = node.op
@@ -40,11 +46,9 @@ def _on_all_steps(node: Apply, inputs: list[Any], varies: list[bool]) -> list[An
         return inputs
     elif isinstance(op, AdvancedSubtensor | Subtensor) and op.idx_list == (0,) and varies == [False, True]:
         return [inputs[0][inputs[1]]]
-    elif isinstance(op, Elemwise | DimShuffle | Subtensor) or type(op) in REDUCTIONS:
-        # A matrix for each step would cost more in memory than it saves.
-        if rank_of(node.outputs[0]) <= 1 and not (isinstance(op, Subtensor) and any(varies[1:])):
-            batched = compat.vectorize_node(op, node, *inputs)
-            return list(batched.outputs if isinstance(batched, Apply) else batched)
+    elif _goes_row_by_row(node, varies):
+        batched = compat.vectorize_node(op, node, *inputs)
+        return list(batched.outputs if isinstance(batched, Apply) else batched)
     return None
 
 

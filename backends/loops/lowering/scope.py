@@ -40,6 +40,7 @@ from ofg.backends.loops.lowering.origins import place_of
 from ofg.graph.equivalence import UnionFind
 
 MAX_OPERANDS = 2000  # in one block, since LLVM's time grows faster than a loop's length
+_MAX_COPIED = 10**6  # bytes
 
 
 @dataclass
@@ -69,7 +70,9 @@ class Scope:
     def __init__(self, program: Program, outer: "Scope | None" = None) -> None:
         self.program = program
         self.blocks = [Block()]
-        self.sizes: Sizes = Sizes(lambda line: self.block.prologue.append(line), program.site, outer and outer.sizes)
+        self.sizes: Sizes = Sizes(
+            lambda line: self.block.prologue.append(line), program.site, outer.sizes if outer else None
+        )
         self.owned: set[Array] = set()  # which may be overwritten once nothing else needs them
         self.uses = Counter[Any]()  # of each array, that are still to come
         self.clients: Mapping[Any, Sequence[Any]] = {}  # of each variable in the current graph, with None for an output
@@ -96,9 +99,12 @@ class Scope:
         """A matrix and its transpose share their memory, and so the cache."""
         if data.flags.f_contiguous and not data.flags.c_contiguous:
             return views.transposed(self.table(data.T))
-        constants, data = self.program.constants, np.require(data, requirements="CA")
-        table = Table(data.dtype.name, data.shape, [None] * data.ndim, len(constants))
-        return View.of(constants.setdefault((data.ctypes.data, data.shape, data.dtype), (data, table))[1])
+        constants, key = self.program.constants, (data.ctypes.data, data.shape, data.strides, data.dtype)
+        if key not in constants:
+            # Numba too keeps its own copy of a small constant, which the caller's later writes cannot reach.
+            own = data.copy() if data.nbytes <= _MAX_COPIED else np.require(data, requirements=["C", "A"])
+            constants[key] = own, Table(data.dtype.name, data.shape, [None] * data.ndim, len(constants))
+        return View.of(constants[key][1])
 
     def assembled(self, dtype: str, shape: Sequence[SymInt], starts_as: Combine = "set") -> View:
         self.owned.add(array := Assembled(dtype, shape, self.dims(shape), starts_as))
@@ -130,7 +136,8 @@ class Scope:
         )
 
     def numbers(self, view: View) -> np.ndarray:
-        values = np.empty([self.sizes.canonical(length) for length in view.shape], object)  # type: ignore[type-var]
+        shape: list[Any] = list(map(self.sizes.canonical, view.shape))
+        values: Any = np.empty(shape, object)
         for index in np.ndindex(values.shape):
             element = view
             for position in index:

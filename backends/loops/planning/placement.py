@@ -35,7 +35,7 @@ def placed(plan: Plan) -> tuple[Buffer, ...]:
         elif isinstance(statement, LoopNest):
             needs_address.update(operand.buffer for operand in statement.operands if not operand.is_fixed)
     sizes: dict[int, Any] = {
-        position: prod(buffer.shape)  # type: ignore[arg-type]
+        position: prod(buffer.shape)
         for position, buffer in enumerate(plan.buffers)
         if buffer.storage is Storage.TEMPORARY and all(isinstance(length, int) for length in buffer.shape)
     }
@@ -48,7 +48,7 @@ def placed(plan: Plan) -> tuple[Buffer, ...]:
 
 
 def shared_slots(plan: Plan, statements: Sequence[Statement]) -> dict[int, int]:
-    """For each temporary of a scope, the one whose memory it uses: itself, or an earlier one of its size that is dead."""
+    """For each temporary, the one whose memory it uses: itself, or an earlier one of its size that is dead."""
     allocations = (statement.buffers for statement in statements if isinstance(statement, Allocate))
     own = {i: group[0] for group in allocations for i in group if plan.buffers[i].storage is Storage.TEMPORARY}
     uses = [[position for position in buffers_of(statement) if position in own] for statement in statements]

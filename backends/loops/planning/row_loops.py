@@ -121,4 +121,6 @@ def _body(
         )
         for nest in loop.nests
     ]
-    yield from [*definitions.values(), *[Allocate(tuple(tiles))] * bool(tiles), *nests]
+    yield from definitions.values()
+    yield from [Allocate(tuple(tiles))] * bool(tiles)
+    yield from nests

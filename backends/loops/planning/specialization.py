@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from pytensor.graph.traversal import walk as reachable
 
@@ -10,7 +11,7 @@ from ofg.backends.loops.ir.sizes import Sizes
 
 
 def parameters_of(plan: Plan, sizes: Sizes, symbols: Mapping[SymInt, Parameter]) -> tuple[Parameter, ...]:
-    lengths = list[SymInt]()
+    lengths = list[Any]()
     for statement in (statement for loop in plan.every(Loop) for statement in walk(loop.body)):
         if isinstance(statement, LoopNest):
             lengths += [plan.extents[dim] for dim in statement.dims]
@@ -29,7 +30,7 @@ def parameters_of(plan: Plan, sizes: Sizes, symbols: Mapping[SymInt, Parameter])
         equal[a].append(b)
         equal[b].append(a)
 
-    def sources(number: SymInt) -> list[SymInt]:
+    def sources(number: Any) -> list[Any]:
         if not isinstance(number, Symbol):
             return []
         definition = sizes.definitions[number.number]

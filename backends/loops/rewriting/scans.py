@@ -16,7 +16,7 @@ from ofg.backends.loops.lowering.fusible import rank_of
 from ofg.graph.body import Body
 from ofg.graph.ragged import raggedness
 from ofg.graph.rebuilding import core_op, rebuild_node, substitute
-from ofg.graph.vectorizing import BatchShape, batch_rank, vectorize_body
+from ofg.graph.vectorizing import BatchShape, batch_rank, vectorize_body, with_static_lengths
 
 
 def _with_step(op: Any, inputs: list[Any], outputs: list[Any], info: Any = None) -> Scan:
@@ -30,7 +30,7 @@ def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
     """
     if not isinstance(node.op, Blockwise):
         return node, list
-    op, rank = node.op.core_op, node.op.batch_ndim(node)
+    op, rank = core_op(node), node.op.batch_ndim(node)
     given: list[Any] = node.inputs
     is_shared = [all(variable.type.broadcastable[:rank]) for variable in given]
     if op.info.as_while or not all([is_shared[0], *op.outer_nitsot(is_shared)]):
@@ -46,7 +46,13 @@ def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
         variable = batch.spread(given[position], cores[position]) if is_state else given[position]
         return pt.moveaxis(variable, rank, 0) if position <= n_sequences + n_traces else variable
 
-    inputs = list(map(outer, range(len(given))))
+    # The step may know lengths that the batches' types have lost.
+    n_taps = [len(taps) for taps in op.info.tap_array]
+    first_taps = [n_sequences + sum(n_taps[:trace]) for trace in range(n_traces)]
+    known = [variable.type.shape for variable in op.fgraph.inputs]
+    shapes = [(), *known[:n_sequences], *(known[i] for i in first_taps), *op.inner_untraced_sit_sot(known)]
+    shapes += [*[()] * op.info.n_nit_sot, *op.inner_non_seqs(known)]
+    inputs = [with_static_lengths(outer(position), shape) for position, shape in enumerate(shapes)]
     buffers = inputs[1 + n_sequences : 1 + n_sequences + n_traces]
     rows = [*op.outer_seqs(inputs), *(b for b, taps in zip(buffers, op.info.tap_array, strict=True) for _ in taps)]
     whole = [*op.outer_untraced_sit_sot(inputs), *op.outer_non_seqs(inputs)]

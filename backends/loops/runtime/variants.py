@@ -41,13 +41,18 @@ def last_exception() -> BaseException:
     return _exceptions.get(threading.get_ident(), lambda: RuntimeError("A kernel has failed in another thread."))()
 
 
+def _digests(plan: Plan) -> list[bytes]:
+    return [sha256(data.reshape(-1).view("uint8").data).digest() for data in plan.constants]
+
+
 def _dispatch(code: Code, table: Int, frame: Int) -> Integer:
     """A table has a callback, and then for each slot the addresses of a kernel and of its constants."""
     slot, status = MutableInt(code, 0), MutableInt(code, MISMATCH)
     with code.while_(lambda: status.get() == MISMATCH):
         cell = 1 + 2 * slot.get()
         with code.when(code.read(table, cell) == 0, likely=False):
-            with code.when(code.call_address(code.read(table), frame, slot.get(), MISMATCH) != 0):
+            has_failed = code.call_address(code.read(table), frame, slot.get(), MISMATCH) != 0
+            with code.when(has_failed):
                 code.ret(FIRST_SITE)
         code.builder.fence("acquire")
         status.set(code.call_address(code.read(table, cell), frame, code.read(table, cell + 1)))
@@ -81,11 +86,13 @@ class Variants:
     @global_compiler_lock
     def named(cls, plan: Plan, planner: Callable[[Assumptions], Plan], target: Target) -> tuple["Variants", str]:
         """With a symbol for their table, which is the same in each process. It lasts as long as they are kept."""
-        digest = sha256(repr((kernel_name(plan, target), plan.sites)).encode())
-        for data in plan.constants:
-            digest.update(data.reshape(-1).view("uint8").data)
-        name = f"ofg_table_{digest.hexdigest()}"
-        while (variants := _named.get(name)) and variants.plan.sites != plan.sites:  # an exception class was redefined
+        contents = _digests(plan)
+        name = "ofg_table_" + sha256(repr((kernel_name(plan, target), plan.sites, contents)).encode()).hexdigest()
+        # An exception's class may have been defined anew, or a large constant written to.
+        while (variants := _named.get(name)) and (variants.plan.sites, _digests(variants.plan)) != (
+            plan.sites,
+            contents,
+        ):
             name += "_"
         if variants is None:
             variants = _named[name] = cls(planner, target, plan)

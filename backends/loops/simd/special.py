@@ -141,7 +141,7 @@ def _factorial_over_power(n: Vector, x: Vector) -> Vector:
 
 
 def _zeta_sum(n: Vector, x: Vector) -> Vector:
-    """n! times the sum of (x + k)**-(n + 1) over k >= 0, for x >= 0: the first terms, and then Euler and Maclaurin's."""
+    """n! times the sum of (x + k)**-(n + 1) over k >= 0, for x >= 0: the first terms, then Euler and Maclaurin's."""
     total, y, edge = MutableVector(x.like(0)), MutableVector(x), n.multiply_add(1.25, 10)
     with x.lanes.code.while_(lambda: (y.get() < edge).any()):
         is_near = y.get() < edge

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from unittest.mock import patch
@@ -20,6 +21,13 @@ from ofg.backends.loops.simd.target import host_target
 PAGE, _WORD = mmap.PAGESIZE, ctypes.c_int64
 
 
+def _forbid(page):
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(page, _WORD(PAGE), 1, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, _WORD(PAGE), 0) == 0
+
+
 class Pages:
     """A buffer can touch only one of its guards. `at_end` says which."""
 
@@ -34,7 +42,7 @@ class Pages:
         block = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), "uint8")
         block[PAGE : PAGE + inner] = 0xFF
         for guard in (0, PAGE + inner):
-            assert ctypes.CDLL(None).mprotect(_WORD(block.ctypes.data + guard), _WORD(PAGE), 0) == 0
+            _forbid(_WORD(block.ctypes.data + guard))
         start = PAGE + (inner - n_bytes) * cls.at_end
         return np.ndarray(n_bytes, "uint8", block, start)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytensor.conditional import ifelse
 from pytensor.gradient import disconnected_grad
@@ -20,7 +21,7 @@ from pytensor.scan.utils import until
 
 from ofg.backends.loops.ir.plan import walk
 from tests.backends.loops.guard_pages import Interpreter, Pages, guarded
-from tests.support import PLAIN, compile_enabled, compile_graph, loops_of
+from tests.support import PLAIN, REWRITTEN, compile_enabled, compile_graph, loops_of
 
 LAYOUTS = [np.asarray, np.asarray, np.asfortranarray, lambda a: np.flip(np.flip(a).copy())]
 linalg = pt.linalg
@@ -240,7 +241,15 @@ def check(seed, seen=None):
             arrays = [array if uses_numba or not array.ndim else x.pick(LAYOUTS)(array) for array in arrays]
             arrays.append(np.array(rng.integers(9)))
             given = list(map(Pages.copy, arrays))
-            _compare(_outcome(ours, given), _outcome(theirs, arrays), dtype, f"{seed=} {n=} {n_steps=}")
+            try:
+                results = _outcome(ours, given)
+            except ValueError as error:
+                # Stock's rewrites can make a scan keep rows of different lengths, which no backend can run.
+                assert "rows of a result have different lengths" in str(error), f"{seed=}"  # noqa: PT017
+                with pytest.raises(ValueError, match=r"could not broadcast|changed shape"):
+                    compile_graph(inputs, outputs, REWRITTEN)(*arrays)
+                continue
+            _compare(results, _outcome(theirs, arrays), dtype, f"{seed=} {n=} {n_steps=}")
             for array, copy in zip(given, arrays, strict=True):
                 assert_array_equal(array, copy, err_msg=f"{seed=}")
     for launcher in () if seen is None or uses_numba else ours.launchers.values():

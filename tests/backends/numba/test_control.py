@@ -118,3 +118,14 @@ def test_large_constants_stay_out_of_numba_s_code_and_apart_from_each_other():
     functions = [compile_graph([a], ofg.op(lambda a, t=table: (a * t).max())(a), "NUMBA") for table in tables]
     assert [len(f.maker.fgraph.toposort()[0].inputs) for f in functions] == [1, 1]
     assert [f(2) for f in functions] == [399_998, 400_000]
+
+
+@pytest.mark.parametrize("n", [1000, 200_000])
+def test_a_later_function_does_not_get_a_constant_that_was_written_to(n):
+    def compiled(table):
+        return compile_enabled([a], (a * table).max(), "NUMBA")
+
+    first = compiled(table := np.arange(n) * 1.0)
+    table[:] = 0
+    assert compiled(np.arange(n) * 1.0)(1) == n - 1
+    assert first(1) == (n - 1 if n == 1000 else 0)  # as with stock, only a small one is copied

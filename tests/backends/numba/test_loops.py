@@ -9,17 +9,30 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 from pytensor.compile.mode import get_mode
+from pytensor.graph import vectorize_graph
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
 
 import ofg
 from examples import defective_circuits
-from ofg.backends.loops.fusion.partition import MAX_OPERANDS
+from ofg.backends.loops.codegen.kernel import emit_kernel
 from ofg.backends.loops.fusion.region import Region
+from ofg.backends.loops.lowering.scope import MAX_OPERANDS
 from ofg.backends.loops.simd.target import host_target
 from tests.backends.loops.support import optimized_module
-from tests.support import PLAIN, compile_graph, evaluate, fused, loops_of, ops_of, plan_for_host, run_python
+from tests.support import (
+    PLAIN,
+    compile_enabled,
+    compile_graph,
+    evaluate,
+    fused,
+    loops_of,
+    ops_of,
+    plan_for_host,
+    run_python,
+)
 
 rng = np.random.default_rng(0)
 
@@ -53,7 +66,7 @@ def test_unrelated_vectors_may_differ_in_length():
 
 
 @pytest.mark.slow
-def test_a_long_formula_is_cut_into_several_regions():
+def test_a_long_formula_is_cut_into_several_loops_of_one_kernel():
     def formula(x):
         for step in range(MAX_OPERANDS // 2):
             x = pt.tanh(x + step / 100) if step % 20 == 0 else abs(x - 0.01 * step)
@@ -61,7 +74,7 @@ def test_a_long_formula_is_cut_into_several_regions():
 
     x, value = pt.dvector("x"), rng.normal(size=20)
     compiled = fused(formula, x)
-    assert len(loops_of(compiled)) > 1
+    assert len(plan_for_host(*loops_of(compiled)).tile_loops) > 1
     assert_allclose(compiled(value), evaluate(formula(x), {x: value}, PLAIN))
 
 
@@ -235,3 +248,50 @@ def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path):
     stored.write_bytes(whole[: len(whole) // 2])
     assert run() == "0.25\n"
     assert stored.read_bytes() == whole
+
+
+@pytest.mark.slow
+def test_a_sum_of_many_terms_is_one_kernel_that_shares_its_code():
+    x, weights = pt.dvector(), np.linspace(-1, 1, 300)
+    fixed = sum(pt.softplus(x[i % 3] * np.arange(5.0) + weight).sum() for i, weight in enumerate(weights[:120]))
+    terms = [pt.tanh(x * weight + 0.5).sum() for weight in weights]
+    value = fixed + sum(pt.add(*terms[start : start + 30]) for start in range(0, 300, 30))
+    outputs = [value, pytensor.grad(value, x)]
+    compiled, point = compile_enabled([x], outputs, "NUMBA"), np.array([0.3, -0.2, 0.1])
+    (region,) = ops_of(compiled)
+    plan = plan_for_host(region)
+    functions = [function.name for function in emit_kernel(plan, "kernel", host_target()).functions]
+    assert 2 * sum(name.startswith("nest_") for name in functions) < sum(len(loop.nests) for loop in plan.tile_loops)
+    assert sum(name.startswith("Softplus") for name in functions) == 1
+    for got, expected in zip(compiled(point), evaluate(outputs, {x: point}, PLAIN), strict=True):
+        assert_allclose(got, expected)
+
+
+@pytest.mark.slow
+def test_many_kept_calls_go_into_one_kernel():
+    x = y = z = pt.dvector()
+    step = ofg.op(lambda y: pt.tanh(y) * 0.9 + 0.1)
+    for _ in range(40):
+        y, z = step(y), pt.tanh(z) * 0.9 + 0.1
+    compiled = compile_graph([x], pytensor.grad(y.sum(), x), "NUMBA")
+    assert ops_of(compiled) == loops_of(compiled)
+    assert_allclose(compiled([0.5, -2]), evaluate(pytensor.grad(z.sum(), x), {x: [0.5, -2]}, PLAIN))
+
+
+def test_stock_s_own_calls_are_opened_and_stabilized():
+    x, M = pt.dvector(), pt.dmatrix()
+    call = StockOpFromGraph([x], [pt.log(1 + pt.exp(x))])
+    compiled = compile_enabled([x, M], [call(x), vectorize_graph(call(x), {x: M})], "NUMBA")
+    assert ops_of(compiled) == loops_of(compiled)
+    assert [result.item() for result in compiled([1000.0], [[2000.0]])] == [1000, 2000]
+
+
+@pytest.mark.parametrize("scale", [2.0, -1.0])
+def test_a_total_of_normal_terms_applies_its_constants_once(scale):
+    mu, sigma, y = pt.dscalar(), pt.dscalar(), rng.normal(1e6, 1, 500)
+    terms = pt.switch(sigma > 0, -0.5 * ((y - mu) / sigma) ** 2 - 0.9 - pt.log(sigma), -np.inf)
+    compiled = compile_enabled([mu, sigma], terms.sum(), "NUMBA")
+    ((nest,),) = (loop.nests for loop in plan_for_host(*loops_of(compiled)).tile_loops)
+    assert len(nest.steps) == 6
+    with np.errstate(invalid="ignore"):
+        assert_allclose(compiled(1e6, scale), evaluate(terms, {mu: 1e6, sigma: scale}, PLAIN).sum(), rtol=1e-14)

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import numpy as np
 import pytensor
 import pytensor.scalar as ps
@@ -15,8 +14,6 @@ from pytensor.scan.op import Scan
 from pytensor.scan.utils import until
 
 import ofg
-from benchmarks import libraries
-from benchmarks.loops import SCANS
 from ofg.backends.loops.ir.plan import Call, Compute, Loop, LoopNest, Storage, TileLoop, walk
 from ofg.backends.loops.runtime.variants import MAX_SPECIALIZED
 from tests.backends.loops.guard_pages import Interpreter, Pages, guarded
@@ -118,24 +115,6 @@ def test_a_scan_is_one_kernel_and_agrees_with_python(build, rank):
             arrays = [*(rng.normal(size=[length, k][: rank + 1]) for length in (n, 2)), np.array(0.7)]
             for got, expected in zip(ours(*arrays), theirs(*arrays), strict=True):
                 assert_allclose(got, expected, rtol=1e-6 if got.dtype == "float32" else 1e-10, atol=1e-13, strict=True)
-
-
-@pytest.mark.sampled(5)
-@pytest.mark.parametrize("name", SCANS)
-def test_the_benchmark_s_loops_agree_with_jax_and_run_in_registers(name):
-    case = SCANS[name]
-    arrays, _ = case.inputs()["usual"]
-    inputs = [pt.tensor(shape=[None] * array.ndim) for array in arrays]
-    value = ofg.op(lambda *given: case.formula(libraries.OFG, *given))(*inputs)
-    ours = Interpreter(one_kernel(inputs, [value, *grad(value, inputs[: case.n_parameters])]))
-    with jax.enable_x64():
-        theirs = jax.value_and_grad(lambda *given: case.formula(libraries.JAX, *given), range(case.n_parameters))
-        wanted, gradients = jax.jit(theirs)(*arrays)
-    for got, expected in zip(ours(*arrays), [wanted, *gradients], strict=True):
-        assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
-    ((plan,),) = (kernel.variants.compiled.values() for kernel in ours.launchers.values())
-    assert in_steps(plan, LoopNest)
-    assert not in_steps(plan, TileLoop)
 
 
 def test_each_value_of_a_step_keeps_its_dtype():

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.gradient import hessian
+from scipy import special
 
 from ofg.backends.loops.ir.plan import Storage
 from tests.backends.loops.support import launcher
-from tests.support import compile_enabled, loops_of, ops_of
+from tests.support import compile_enabled, loops_of, ops_of, plan_for_host
 
 x, M, (i, j, k) = pt.dvector(), pt.dmatrix(), pt.lscalars(3)
 small = st.integers(-9, 9)
@@ -134,3 +136,19 @@ def test_diagonals_with_any_axes_and_offset():
     options = [(0, 0, 1), (2, 0, 2), (-1, 1, 2), (-7, 0, 1)]
     for got, option in zip(launcher([T], [T.diagonal(*option) for option in options])(array), options, strict=True):
         assert_array_equal(got, array.diagonal(*option), strict=True)
+
+
+def test_a_region_may_have_no_arguments_or_give_an_index_to_pytensor():
+    z = pt.zvector()
+    assert_array_equal(compile_enabled([], pt.zeros((2, 3)), "NUMBA")(), np.zeros((2, 3)))
+    compiled = compile_enabled([x, z], z[x.argmax() + 1], "NUMBA")
+    assert loops_of(compiled)
+    assert compiled([1, 3, 2], [1j, 2j, 3j]) == 3j
+
+
+def test_the_hessian_of_a_gamma_density_is_one_kernel_with_no_call_by_lane():
+    compiled = compile_enabled([x], hessian(pt.gammaln(pt.exp(x)).sum(), x), "NUMBA")
+    (region,) = ops_of(compiled)
+    assert not plan_for_host(region).lane_calls
+    shape = np.exp(point := np.array([-0.5, 2.0]))
+    assert_allclose(compiled(point), np.diag(special.digamma(shape) * shape + special.polygamma(1, shape) * shape**2))

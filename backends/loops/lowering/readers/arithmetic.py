@@ -1,7 +1,7 @@
 """Elementwise ops and reductions. On lengths and positions they are integer expressions, and take no loop."""
 
 from collections.abc import Callable
-from functools import reduce
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -27,7 +27,7 @@ _MAX_FOLDED = 16  # operands of one sum or product
 
 
 def _fold(name: str) -> OnNumbers:
-    return lambda sizes, *operands: reduce(lambda a, b: sizes.define(name, a, b), operands)
+    return lambda sizes, *operands: sizes.fold(name, operands)
 
 
 def _modulo(sizes: Sizes, a: SymInt, b: SymInt) -> SymInt:
@@ -49,7 +49,7 @@ _SELECTING: dict[type, OnNumbers] = {
     ps.EQ: Sizes.equal,
     ps.NEQ: lambda sizes, a, b: sizes.subtract(1, sizes.equal(a, b)),
 }
-_BY_DTYPE: dict[str, dict[type, OnNumbers]] = {
+_BY_DTYPE: dict[str, dict[type, Any]] = {
     "int64": {
         ps.Add: _fold("add"),
         ps.Mul: _fold("multiply"),
@@ -95,7 +95,7 @@ def _reduction(scope: Scope, node: Apply, terms: View) -> View:
         scope.sizes.require_at_most(1, terms.shape[axis], errors.EMPTY)
     is_exact = not node.outputs[0].type.ndim and dtype in ("int64", terms.dtype if combine in ("max", "min") else "")
     if is_exact and scope.size(terms.shape) and scope.are_numbers([terms], dtype):
-        return scope.integers(_fold(combine)(scope.sizes, *scope.numbers(terms).flat), dtype)
+        return scope.integers(scope.sizes.fold(combine, scope.numbers(terms).flat), dtype)
     return scope.cast(scope.reduce(terms, axes, combine, accumulator_of(node)), dtype)
 
 

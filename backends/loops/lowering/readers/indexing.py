@@ -100,7 +100,7 @@ def _increment(scope: Scope, node: Apply, base: View, value: View, *operands: Vi
 def _scatter(scope: Scope, node: Apply, base: View, value: View, *operands: View) -> View:
     op, entries = node.op, unflatten_index_variables(operands, node.op.idx_list)
     if op.ignore_duplicates and not op.set_instead_of_inc:
-        old = _gather(scope, node, base, *operands)
+        old = scope.compute(ps.identity, base.dtype, _lookup(scope, base, entries))
         value = scope.compute(ps.add, base.dtype, old, stretched(scope, value, old.shape))
     sets = op.set_instead_of_inc or op.ignore_duplicates
     total = scope.writable(base) if sets else _summand(scope, base)

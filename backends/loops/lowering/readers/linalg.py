@@ -37,7 +37,7 @@ def _dot(scope: Scope, node: Apply, a: View, b: View) -> View:
 
 
 def _square(scope: Scope, node: Apply, matrix: View) -> View:
-    scope.sizes.require_equal(*matrix.shape, errors.SQUARE)  # type: ignore[call-arg]
+    scope.sizes.require_equal(matrix.shape[0], matrix.shape[1], errors.SQUARE)
     return scope.cast(matrix, node.outputs[0].type.dtype)
 
 

@@ -165,9 +165,9 @@ def _step(
     uses = [*(variable for node in toposort(graph.outputs) for variable in node.inputs), *outputs]
     variables = {id(state): variable for (state, _), variable in zip(taps, others, strict=False)}
     for position, (state, _) in enumerate(updates):
-        if state.trace is None and state.carried and not step.is_small(state.carried[0].shape):
-            if (term := _increment_of(variables[id(state)], outputs[position], uses)) is not None:
-                outputs[position], combines[position] = term, "add"
+        is_large = state.trace is None and state.carried and not step.is_small(state.carried[0].shape)
+        if is_large and (term := _increment_of(variables[id(state)], outputs[position], uses)) is not None:
+            outputs[position], combines[position] = term, "add"
 
     values = translate(step, [*rows, *others], outputs, [*rows.values(), *past, *fixed])
     if op.info.as_while:
