@@ -26,6 +26,7 @@ class _Pass(GraphRewriter):
             resolve_name(f"ofg.backends.{self._function_name}")(fgraph)
 
 
+register_pass("ofg_batched_scans", _Pass("loops.rewriting.scans:merge_batches"), "fast_run", "scan")
 register_pass("ofg_loops", _Pass("numba.calling:fuse_for_this_machine"), "fast_run", "fusion")
 register_pass("ofg_bounds", _Pass("loops.rewriting.bounds:guard_lookups"), "minimum_compile")
 register_pass("ofg_regions_in_place", _Pass("loops.fusion.in_place:overwrite_arguments"), "fast_run", "inplace")

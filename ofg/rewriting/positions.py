@@ -14,6 +14,7 @@ POSITIONS = {
     "ofg_choose_rows": -0.015,  # once the linker is known, and before stock's inlining
     "ofg_track_lengths": 0.01,  # after the first merge, and before shapes become arithmetic
     "ofg_seal_writes": 0.02,  # before the rewrites that assume that no index repeats
+    "ofg_batched_scans": 0.04,  # before stock's rewrites of scans, which do not look inside a batch
     "ofg_long_sums": 0.98,  # just before stock moves writes out of sums
     "ofg_keep_initial_rows_out": 1.6115,  # just before stock shortens a scan's buffer
     "ofg_cap_result_rows": 1.613,  # straight after stock shortens a scan's buffer

@@ -14,7 +14,7 @@ from ofg import compat
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import MAX_CALL, expanded_size, refusal
 from ofg.backends.loops.rewriting.reductions import remove_intermediates
-from ofg.backends.loops.rewriting.scans import merge_batch, take_back_outer_products
+from ofg.backends.loops.rewriting.scans import merge_batches, take_back_outer_products
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
 from ofg.graph.rebuilding import copy_if_changed, core_op, is_stock, rebuild_node, replace_outputs, replay
 from ofg.rewriting import compilation
@@ -31,10 +31,8 @@ def reason_to_leave(node: Apply, n_calls: int = 1) -> str | None:
 
 def prepare(fgraph: FunctionGraph, tuning: Tuning) -> set[Apply]:
     """Gives the nodes that regions can then hold."""
-    left, n_calls = (
-        _rewrite(fgraph, tuning),
-        sum(isinstance(n.op, compat.FinalizedOpFromGraph) for n in fgraph.apply_nodes),
-    )
+    left = _rewrite(fgraph, tuning)
+    n_calls = sum(isinstance(node.op, compat.FinalizedOpFromGraph) for node in fgraph.apply_nodes)
     return {node for node in fgraph.apply_nodes if core_op(node) not in left and not reason_to_leave(node, n_calls)}
 
 
@@ -53,6 +51,7 @@ def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
         return [old.type.filter_variable(new) for old, new in zip(outputs, prepared or outputs, strict=True)]
 
     compat.open_fusible_stock_ops(fgraph)
+    merge_batches(fgraph)  # again, as only rewriting shows of some that they have one number of steps
     if any(isinstance(op, Scan) or _is_stock_call(op) for op in map(core_op, fgraph.apply_nodes)):
         replace_outputs(fgraph, replay(fgraph.toposort(), fgraph.outputs, {}, remake), reason="ofg_inner_graphs")
         compat.merge(fgraph)
@@ -86,7 +85,6 @@ def _opened(node: Apply, inputs: list[Any], body: FunctionGraph) -> list[Any] | 
 
 
 def _prepared_scan(fgraph: FunctionGraph, node: Apply, tuning: Tuning) -> list[Any] | None:
-    node, restore = merge_batch(node)
     if (step := _rewritten(fgraph, op := core_op(node), tuning)) is None:
         return None
     if isinstance(node.op, Blockwise):
@@ -94,4 +92,4 @@ def _prepared_scan(fgraph: FunctionGraph, node: Apply, tuning: Tuning) -> list[A
     else:
         node, step = take_back_outer_products(node, step)
         outputs = rebuild_node(node, node.inputs, compat.with_inner_graph(node.op, step))
-    return None if refusal(outputs[0].owner) else restore(outputs)
+    return None if refusal(outputs[0].owner) else outputs

@@ -24,6 +24,7 @@ from pytensor.tensor.basic import (
     Split,
     TensorFromScalar,
 )
+from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
@@ -230,6 +231,7 @@ _PLAIN = (
     Argmax,
     CumOp,
     Dot,
+    BatchedDot,
     PivotToPermutations,
     IncViews,
 )

@@ -34,7 +34,7 @@ def with_row_loops(plan: Plan, tuning: Tuning, new_symbol: Callable[[], Symbol])
 
     def rewritten(statements: Sequence[Statement]) -> tuple[Statement, ...]:
         done = list[Statement]()
-        for statement in statements:
+        for statement in (part for whole in statements for part in _over_batches(plan, whole, tuning, new_symbol)):
             if isinstance(statement, Loop):
                 statement = replace(statement, body=rewritten(statement.body))
             elif isinstance(statement, Branch):
@@ -50,12 +50,51 @@ def with_row_loops(plan: Plan, tuning: Tuning, new_symbol: Callable[[], Symbol])
                     Allocate(tuple(i for i in s.buffers if i not in tiles)) if isinstance(s, Allocate) else s
                     for s in done
                 ]
-                body = _body(statement, dim, tiles, counter := new_symbol(), new_symbol)
-                statement = Loop(counter, plan.extents[dim], tuple(body), 0, new_symbol())
+                statement = _row_loop(plan, statement, dim, tiles, new_symbol)
             done.append(statement)
         return tuple(s for s in done if s != Allocate(()))
 
     return replace(plan, body=rewritten(plan.body), buffers=tuple(buffers))
+
+
+def _over_batches(plan: Plan, loop: Statement, tuning: Tuning, new_symbol: Callable[[], Symbol]) -> list[Statement]:
+    """Where short rows lie along two long dimensions, as in a batch of traces, two loops take those."""
+    if not isinstance(loop, TileLoop) or any(plan.buffers[i].storage is Storage.TILE for i in buffers_of(loop)):
+        return [loop]
+
+    def peeled(nest: LoopNest) -> Loop | None:
+        long = [dim for dim in nest.dims if not isinstance(n := plan.extents[dim], int) or n > tuning.short_row]
+        size = prod(plan.extents[dim] for dim in nest.dims if dim not in long)  # type: ignore[misc]
+        if len(long) != 2 or not 1 < size <= tuning.short_row or not _is_plain(nest):
+            return None
+        # For each operand, the dimensions that it moves along, in the order of its memory.
+        orders = [
+            [
+                dim
+                for _, dim in sorted((moves[0][0], dim) for dim, moves in zip(nest.dims, o.along, strict=True) if moves)
+            ]
+            for o in nest.operands
+        ]
+        if any(order != sorted(order, key=lambda dim: dim not in long) for order in orders):
+            return None
+        if not _has_gaps(nest) and len({tuple(order) for order in orders if order}) == 1:
+            return None
+        outer = _row_loop(plan, TileLoop((), (nest,)), long[0], [], new_symbol)
+        *definitions, inner = outer.body
+        assert isinstance(inner, LoopNest)
+        return replace(outer, body=(*definitions, _row_loop(plan, TileLoop((), (inner,)), long[1], [], new_symbol)))
+
+    loops = list(map(peeled, loop.nests))
+    return (
+        [new or TileLoop(nest.dims, (nest,)) for new, nest in zip(loops, loop.nests, strict=True)]
+        if any(loops)
+        else [loop]
+    )
+
+
+def _row_loop(plan: Plan, loop: TileLoop, dim: int, tiles: Sequence[int], new_symbol: Callable[[], Symbol]) -> Loop:
+    counter = new_symbol()
+    return Loop(counter, plan.extents[dim], tuple(_body(loop, dim, tiles, counter, new_symbol)), 0, new_symbol())
 
 
 def _row_dim(plan: Plan, loop: TileLoop, tuning: Tuning) -> int | None:
@@ -69,7 +108,8 @@ def _row_dim(plan: Plan, loop: TileLoop, tuning: Tuning) -> int | None:
         if isinstance(lengths[dim], int) and lengths[dim] <= tuning.few_rows:
             weight = sum(weight_of(op, tuning) for nest in loop.nests for op in _ops(nest))
             return dim if max(sizes) * weight <= tuning.unrolled_ops else None
-        if min(sizes) > 1 and all(_is_plain(nest, dim) for nest in loop.nests) and any(map(_has_gaps, loop.nests)):
+        is_plain = all(_is_plain(nest) and not _across(nest, dim) for nest in loop.nests)
+        if min(sizes) > 1 and is_plain and any(map(_has_gaps, loop.nests)):
             return dim
     return None
 
@@ -85,11 +125,11 @@ def _across(nest: LoopNest, dim: int) -> list[Operand]:
     return [o for o, least in zip(nest.operands, first, strict=True) if any(axis > least for axis, _ in o.along[row])]
 
 
-def _is_plain(nest: LoopNest, dim: int) -> bool:
+def _is_plain(nest: LoopNest) -> bool:
     # A total is compensated only in a tile loop.
     has_total = any(nest.operands[store.operand].is_uniform for store in nest.stores)
     is_cheap = all(type(op) in CHEAP for op in _ops(nest)) and not nest.lane_calls
-    return is_cheap and not has_total and not _across(nest, dim) and not any(o.lookups for o in nest.operands)
+    return is_cheap and not has_total and not any(o.lookups for o in nest.operands)
 
 
 def _has_gaps(nest: LoopNest) -> bool:

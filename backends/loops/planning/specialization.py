@@ -18,13 +18,8 @@ def parameters_of(plan: Plan, sizes: Sizes, symbols: Mapping[SymInt, Parameter])
         elif isinstance(statement, Call):
             lengths += [length for window in statement.windows for length in window.shape]
     # The body may find a length to be constant, as for a state that it stacks. The rows around it need that too.
-    used = {position for loop in plan.every(Loop) for position in buffers_of(loop)}
-    lengths += [
-        length
-        for position in used
-        for length in plan.buffers[position].shape[1:]
-        if plan.buffers[position].storage is not Storage.ARGUMENT
-    ]
+    used = (plan.buffers[position] for loop in plan.every(Loop) for position in buffers_of(loop))
+    lengths += [length for buffer in used if buffer.storage is not Storage.ARGUMENT for length in buffer.shape[1:]]
     equal = defaultdict[SymInt, list[SymInt]](list)
     for a, b in sizes.equalities:
         equal[a].append(b)

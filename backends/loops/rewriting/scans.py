@@ -1,12 +1,12 @@
 """Rewrites of whole scans."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
@@ -23,18 +23,20 @@ def _with_step(op: Any, inputs: list[Any], outputs: list[Any], info: Any = None)
     return Scan(inputs, outputs, info or op.info, mode=op.mode, truncate_gradient=op.truncate_gradient, name=op.name)
 
 
-def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
-    """Turn a batch of independent scans into one scan over batches, whose step then runs across the lanes.
+def merge_batches(fgraph: FunctionGraph) -> None:
+    dfs_rewriter(_merge_batch).rewrite(fgraph)
 
-    Gives an equivalent node, and how to get the old outputs from its own. Scans that stop apart stay a batch.
-    """
-    if not isinstance(node.op, Blockwise):
-        return node, list
+
+@node_rewriter([Blockwise])
+def _merge_batch(fgraph: FunctionGraph, node: Any) -> list[Variable] | None:
+    """Turn a batch of independent scans into one scan over batches, whose step then runs across the lanes."""
+    if not isinstance(core_op(node), Scan):
+        return None
     op, rank = core_op(node), node.op.batch_ndim(node)
     given: list[Any] = node.inputs
     is_shared = [all(variable.type.broadcastable[:rank]) for variable in given]
-    if op.info.as_while or not all([is_shared[0], *op.outer_nitsot(is_shared)]):
-        return node, list
+    if op.info.as_while or not all([is_shared[0], *op.outer_nitsot(is_shared)]):  # they would stop apart
+        return None
     batch_axes, cores = tuple(range(rank)), [pt.tensor(dtype=v.dtype, shape=v.type.shape[rank:]) for v in given]
     batch = BatchShape(given, cores)
     n_sequences, n_traces = op.info.n_seqs, len(op.info.tap_array)
@@ -60,15 +62,12 @@ def merge_batch(node: Apply) -> tuple[Apply, Callable[[list[Any]], list[Any]]]:
     step = op.fgraph.unfreeze()
     body = Body(step.inputs, step.outputs)
     if raggedness(body, [batch_rank(*pair) > 0 for pair in zip(inner, body.inputs, strict=True)]).needs_loop:
-        return node, list
+        return None
     spread = BatchShape(inner, body.inputs).spread
     outputs = list(map(spread, vectorize_body(body, inner), body.outputs))
     n_stacked = n_traces + op.info.n_nit_sot
-
-    def restore(results: list[Any]) -> list[Any]:
-        return [pt.moveaxis(result, 0, rank) if i < n_stacked else result for i, result in enumerate(results)]
-
-    return rebuild_node(node, inputs, _with_step(op, inner, outputs))[0].owner, restore
+    results: list[Any] = rebuild_node(node, inputs, _with_step(op, inner, outputs))
+    return [pt.moveaxis(result, 0, rank) if i < n_stacked else result for i, result in enumerate(results)]
 
 
 def take_back_outer_products(node: Apply, step: FunctionGraph) -> tuple[Apply, FunctionGraph]:

@@ -134,6 +134,13 @@ def test_a_determinant_survives_a_partial_product_that_would_overflow():
     assert_allclose(launcher([A], [linalg.det(A)])(np.diag([1e200, -1e200, 1e-200, 3e-200])), [-3])
 
 
+def test_a_batch_of_products_is_one_kernel():
+    A, array = pt.dtensor3(), rng.normal(size=(7, 3, 5))
+    compiled = compile_enabled([A], A @ A.mT, "NUMBA")
+    assert ops_of(compiled) == loops_of(compiled)
+    assert_close(compiled(array), array @ array.mT)
+
+
 def test_one_failure_in_a_batch_leaves_the_others_and_the_batch_broadcasts():
     A, b = pt.tensor(shape=(None, 1, None, None)), pt.dmatrix()
     compiled = compile_enabled([A, b], linalg.solve_triangular(linalg.cholesky(A), b, lower=True, b_ndim=1), "NUMBA")

@@ -210,6 +210,19 @@ def test_a_batch_of_scans_runs_across_the_lanes():
         assert_allclose(got, expected)
 
 
+def test_a_batch_of_scans_over_short_rows_agrees_with_python():
+    starts, rows = pt.matrix(shape=(None, 3)), pt.tensor(shape=(None, None, 3))
+    W, first, given = pt.matrix(shape=(3, 3)), pt.vector(shape=(3,)), pt.matrix(shape=(None, 3))
+    states = scan(lambda x, h: pt.tanh(W @ h + x), given, first)
+    cost = (vectorize_graph(states, {first: starts, given: rows}) ** 2).sum()
+    inputs, outputs = [W, starts, rows], [cost, *grad(cost, [W, starts, rows])]
+    arrays = rng.normal(size=(3, 3)), rng.normal(size=(50, 3)), rng.normal(size=(50, 4, 3))
+    with guarded():
+        ours = Interpreter(one_kernel(inputs, outputs))
+        for got, expected in zip(ours(*arrays), compile_graph(inputs, outputs, PLAIN)(*arrays), strict=True):
+            assert_allclose(got, expected)
+
+
 def test_small_lengths_get_kernels_of_their_own_up_to_a_limit():
     kernel = launcher([M, xs], [scan(lambda row, state: state + row, M, xs)])
     assert not kernel.variants.compiled

@@ -6,7 +6,9 @@ from typing import Any
 from pytensor.conditional.op import IfElse, LazyIfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.math import Dot
 
 from ofg import compat
 from ofg.backends.loops.ir import views
@@ -16,6 +18,7 @@ from ofg.backends.loops.lowering.outlets import Outlet, Rows, hoisted
 from ofg.backends.loops.lowering.readers.broadcasting import broadcast
 from ofg.backends.loops.lowering.scope import Scope
 from ofg.backends.loops.lowering.translate import reads, translate
+from ofg.graph.rebuilding import placeholder
 
 
 def never_made(scope: Scope, output: Any) -> View:
@@ -101,3 +104,9 @@ def _blockwise(scope: Scope, node: Apply, *inputs: View) -> list[View]:
         return [scope.literal(0, view.dtype, [*batches[0].shape[:rank], *view.shape]) for view in empty]
 
     return over(scope, broadcast(scope, node.inputs, inputs, rank), rank)
+
+
+@reads(BatchedDot)
+def _batched_dot(scope: Scope, node: Apply, *inputs: View) -> list[View]:
+    operands = list(map(placeholder, node.inputs))
+    return translate(scope, operands, Blockwise(Dot()).make_node(*operands).outputs, inputs)

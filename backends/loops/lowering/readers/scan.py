@@ -62,16 +62,19 @@ def _traced(scope: Scope, node: Apply, position: int, buffer: View, n: SymInt) -
     info, sizes, length = node.op.info, scope.sizes, buffer.shape[0]
     taps, is_mit_mot = info.tap_array[position], position < info.n_mit_mot
     past = -min(0, *taps)
-    reads, writes = (
-        [past + tap for tap in own] for own in (taps, info.mit_mot_out_slices[position] if is_mit_mot else [0])
-    )
+    reads = [past + tap for tap in taps]
+    writes = [past + tap for tap in info.mit_mot_out_slices[position]] if is_mit_mot else [past]
     sizes.require_at_most(sizes.add(n, max(reads + writes)) if is_mit_mot else past, length, errors.TRACE)
     if (reads, writes) == ([0], [1]) and not is_mit_mot and _only_last_row(scope, node.outputs[position]):
         return _State(None, reads, writes, {0: scope.fresh(views.row(sizes, buffer, 0))})
     is_small = scope.is_small(buffer.shape[1:])
     carried = {tap: scope.fresh(views.row(sizes, buffer, tap)) for tap in reads if is_small and tap + 1 in writes}
     is_full = is_mit_mot or sizes.canonical(length) == sizes.add(n, past)
-    return _State(scope.writable(buffer, contiguous=not is_full), reads, writes, carried, goes_round=not is_full)
+    # Rows that lie across memory, as a batch's do at first, would be packed at each use.
+    is_across = any(own < first for first, _ in buffer.axes[0].moves for axis in buffer.axes for own, _ in axis.moves)
+    return _State(
+        scope.writable(buffer, contiguous=is_across or not is_full), reads, writes, carried, goes_round=not is_full
+    )
 
 
 def _near(scope: Scope, view: View) -> View:
@@ -87,9 +90,8 @@ def _increment_of(state: Variable, update: Variable, uses: Sequence[Variable]) -
         return None
     others = [term for term in update.owner.inputs if term is not state]
     term = others[0] if len(others) == 1 else pt.add(*others)
-    return (
-        term if (term.type.dtype, term.type.broadcastable) == (update.type.dtype, update.type.broadcastable) else None
-    )
+    is_alike = (term.type.dtype, term.type.broadcastable) == (update.type.dtype, update.type.broadcastable)
+    return term if is_alike else None
 
 
 def _sequences(scope: Scope, op: Any, inputs: Sequence[View], n: SymInt) -> dict[Variable, View]:
@@ -105,11 +107,6 @@ def _sequences(scope: Scope, op: Any, inputs: Sequence[View], n: SymInt) -> dict
 def _scan(scope: Scope, node: Apply, *inputs: View) -> list[View]:
     op, info, sizes = node.op, node.op.info, scope.sizes
     n, *n_rows = map(scope.number, [inputs[0], *op.outer_nitsot(inputs)])
-    if any(
-        "int" in view.dtype and not view.axes and view.array in scope.block.written
-        for view in op.outer_non_seqs(inputs)
-    ):
-        scope.barrier()
     sizes.require_at_most(0, n, errors.N_STEPS)
     for sequence in op.outer_seqs(inputs):
         sizes.require_at_most(n, sequence.shape[0], errors.SEQUENCE)
@@ -173,7 +170,7 @@ def _step(
     if op.info.as_while:
         step.until = step.number(step.cast(values[-1], "bool") if "float" in values[-1].dtype else values[-1])
     lengths, mutated = iter(n_rows), {view.array for s in states for view in [s.trace, *s.carried.values()] if view}
-    pending = []
+    pending = list[tuple[list[View], View, Any]]()
     for (state, tap), value, combine in zip(updates, values, combines, strict=False):
         if not state.reads:
             state.rows = Rows(outer, step, counter, next(lengths), value)
@@ -185,7 +182,7 @@ def _step(
         for target in targets:
             for own, length in zip(value.shape, target.shape, strict=True):
                 step.sizes.require_equal(own, length, errors.STATE)
-            step.write(target, step.cast(value, target.dtype), combine, overwrites=True)  # type: ignore[arg-type]
+            step.write(target, step.cast(value, target.dtype), combine, overwrites=True)
 
 
 def _finished(scope: Scope, state: _State, n_written: SymInt, op: Any) -> View:
