@@ -260,7 +260,7 @@ def check(seed, seen=None):
 def _gradients(cost, wrt):
     try:
         return pytensor.grad(cost, wrt, disconnected_inputs="ignore")
-    except (NotImplementedError, pytensor.gradient.NullTypeGradError):
+    except (NotImplementedError, TypeError):  # stock has none for some ops, and for some scans over integers
         return []
 
 
