@@ -26,6 +26,11 @@ LAYOUTS = [
 each_dtype = pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
 
 
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order():
+    rng.bit_generator.state = np.random.PCG64(0).state
+
+
 def assert_close(got, expected):
     assert_allclose(got, expected, rtol=0, atol=300 * np.finfo(got.dtype).eps * np.abs(expected).max(initial=1))
 

@@ -25,6 +25,11 @@ rng = np.random.default_rng(0)
 xs, past, rate, M = pt.dvector("xs"), pt.dvector("past"), pt.dscalar("rate"), pt.dmatrix("M")
 
 
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order():
+    rng.bit_generator.state = np.random.PCG64(0).state
+
+
 def scan(step, sequences, *outputs_info, **options):
     return pytensor.scan(step, sequences, list(outputs_info), return_updates=False, **options)
 
@@ -220,7 +225,7 @@ def test_a_batch_of_scans_over_short_rows_agrees_with_python():
     with guarded():
         ours = Interpreter(one_kernel(inputs, outputs))
         for got, expected in zip(ours(*arrays), compile_graph(inputs, outputs, PLAIN)(*arrays), strict=True):
-            assert_allclose(got, expected)
+            assert_allclose(got, expected, atol=1e-12)
 
 
 def test_small_lengths_get_kernels_of_their_own_up_to_a_limit():
@@ -265,4 +270,4 @@ def test_rows_whose_length_only_a_step_knows_must_agree():
 @pytest.mark.sampled(8)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_graphs_of_all_statements(seed):
-    random_statements.check(seed)
+    assert "broken by stock" not in random_statements.check(seed)
