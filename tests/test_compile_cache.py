@@ -39,6 +39,7 @@ def test_a_killed_writer_and_a_lost_kernel_leave_the_cache_usable(tmp_path, monk
     # The second time, Numba's entry is there, and the kernel that it calls is not.
     for hits in (0, 1):
         assert_allclose(list(map(float, run_python(CALL, cwd=tmp_path).split())), [4 * np.e, hits])
-        (kernel,), entries = tmp_path.glob("numba/*.o"), tmp_path.glob("numba/*.nbi")
+        entries = tmp_path.glob("numba/*.nbi")
+        (kernel,) = (path for path in tmp_path.glob("numba/*.o") if "dispatch" not in path.name)
         assert kernel.stat().st_mode == next(entries).stat().st_mode  # whoever can read one can read both
         kernel.unlink()

@@ -13,7 +13,19 @@ from pytensor.tensor.subtensor import IncSubtensor
 import ofg
 from ofg.gradients.rewriting.inc_views import IncViews
 from tests.ofg.routes import FORWARD, REVERSE
-from tests.support import PLAIN, REWRITTEN, T, X, Y, compile_enabled, compile_graph, evaluate, loops_of, ops_of
+from tests.support import (
+    PLAIN,
+    REWRITTEN,
+    T,
+    X,
+    Y,
+    compile_enabled,
+    compile_graph,
+    evaluate,
+    loops_of,
+    ops_of,
+    plan_for_host,
+)
 
 x, y, at = pt.dvector("x"), pt.dvector("y"), pt.lvector("at")
 each_mode = pytest.mark.parametrize("mode", [REWRITTEN, "NUMBA"], ids=["python", "numba"])
@@ -50,7 +62,9 @@ def test_asking_for_an_in_place_write_leaves_the_caller_s_array_alone():
 def buffers(function):
     """How many arrays are allocated or copied in order to be written into."""
     writes = (IncViews, pt.subtensor.IncSubtensor, pt.subtensor.AdvancedIncSubtensor)
-    return sum(isinstance(op, pt.basic.Alloc) or (isinstance(op, writes) and not op.inplace) for op in ops_of(function))
+    outside = (isinstance(op, pt.basic.Alloc) or (isinstance(op, writes) and not op.inplace) for op in ops_of(function))
+    inside = (buffer for region in loops_of(function) for buffer in plan_for_host(region).buffers)
+    return sum(outside) + sum(buffer.starts_as == "add" and bool(buffer.shape) for buffer in inside)
 
 
 def numpy_gradient(reads, point):

@@ -24,7 +24,7 @@ def test_an_update_reads_its_arguments_as_they_were(name, mode):
     arguments = {"inputs": [x], "outputs": pt.cumsum(x), "updates": {state: UPDATES[name](state)}}
     with ofg.enable():
         ours = pytensor.function(mode=mode, **arguments)
-    assert Unalias in map(type, ops_of(ours))
+    assert (Unalias in map(type, ops_of(ours))) == any(op.destroy_map for op in ops_of(ours))
     for view in (np.s_[:], np.s_[::-1]):
         state.set_value(np.arange(6.0))
         expected = pytensor.function(mode=PLAIN, **arguments)(np.arange(6.0)[view]), state.get_value()

@@ -7,6 +7,7 @@ import mpmath as mp
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.scan.utils import until
 
 from tests.backends.loops.support import launcher
 
@@ -66,8 +67,12 @@ FUNCTIONS = {
 def compile_in_loop(function, dtype, n_arguments=1, target=None, in_scan=False):
     """A scan's step has forms of its own for some functions, which take less time from argument to result."""
     inputs = [pt.vector(dtype=dtype) for _ in range(n_arguments)]
+
+    def step(*row):  # with `until`, nothing moves out of the loop
+        return function(*row), until(row[0] < row[0])
+
     kernel = launcher(
-        inputs, [pytensor.map(function, inputs, return_updates=False) if in_scan else function(*inputs)], target
+        inputs, [pytensor.scan(step, inputs, return_updates=False) if in_scan else function(*inputs)], target
     )
     assert not kernel.variants.plan.lane_calls
     assert bool(kernel.variants.plan.tile_loops) != in_scan
