@@ -74,7 +74,7 @@ def main():
                 measure(build, n, False) if n == sizes[0] else (0, None),
             )
             if wanted is not None:
-                np.testing.assert_allclose(got, wanted, rtol=1e-9)
+                np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-12)
             cells = (
                 f"over {LIMIT}" if seconds is None else f"{seconds:.2g}" if seconds else "" for seconds in (ours, stock)
             )

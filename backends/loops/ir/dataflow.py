@@ -80,6 +80,7 @@ class Computed(Array):
 
     op: ScalarOp | int
     operands: Sequence["Access"]
+    stage: int
 
 
 @dataclass(eq=False)
@@ -125,6 +126,7 @@ class Access:
     view: View
     dims: Dims
     is_local: bool  # whether the array is of the same block, without which their loops cannot fuse
+    stage: int
     lookups: Sequence[tuple[Axis, "Access", int]] = ()  # each with the site of its bounds check
 
     @property
@@ -146,7 +148,7 @@ class Access:
     def streams(self, space: Space) -> bool:
         """Whether a loop over this space can compute the element where it needs it."""
         array = self.array
-        is_plain = isinstance(array, Computed) and self.is_local and not self.lookups
+        is_plain = isinstance(array, Computed) and self.is_local and self.stage == array.stage and not self.lookups
         return is_plain and self.aligned == space_of(array.dims) == space
 
 
@@ -197,7 +199,10 @@ type Work = Computed | Write
 
 @dataclass(eq=False)
 class Block:
-    """Work that is scheduled together. Its integers are all known, and checked, before any of it starts."""
+    """Work that is scheduled together. Its integers are all known, and checked, before any of it starts.
+
+    A long block has several *stages*. They may share a tile loop, but not a loop nest.
+    """
 
     prologue: list[Define | Check | tuple[Symbol, View]] = field(default_factory=list)
     work: list[Work | Task] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Build a region's dataflow: arrays and the work on them, in the region itself, a loop's body or a branch."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -39,7 +39,8 @@ from ofg.backends.loops.lowering.fusible import MAX_LIVE, MAX_NUMBERS, live_weig
 from ofg.backends.loops.lowering.origins import place_of
 from ofg.graph.equivalence import UnionFind
 
-MAX_OPERANDS = 2000  # in one block, since LLVM's time grows faster than a loop's length
+MAX_OPERANDS = 2000  # in one stage, since LLVM's time grows faster than a loop's length
+MAX_STAGES = 24  # in one block, since the time to schedule it is quadratic
 _MAX_COPIED = 10**6  # bytes
 
 
@@ -49,18 +50,13 @@ class Program:
 
     tuning: Tuning
     is_usual: bool
-    size: int  # of the graph, in operands
+    is_repetitive: bool  # and so compiles quicker as short loops that share their code
     overwrites_arguments: bool = False
     has_dead_code: bool = False
     origin: tuple[Any, ...] = ()  # the node that is being translated, after those that it is inside of
     sites: dict[Site, int] = field(default_factory=dict)
     constants: dict[Any, tuple[np.ndarray, Table]] = field(default_factory=dict)
     dim_classes: UnionFind[Dim] = field(default_factory=UnionFind)
-
-    @property
-    def is_large(self) -> bool:
-        """Whether compile time counts for more than the last bit of speed."""
-        return self.size > MAX_OPERANDS
 
     def site(self, error: Error, origin: tuple[Any, ...] | None = None) -> int:
         return self.sites.setdefault(Site(error, place_of(origin or self.origin)), len(self.sites))
@@ -78,7 +74,8 @@ class Scope:
         self.clients: Mapping[Any, Sequence[Any]] = {}  # of each variable in the current graph, with None for an output
         self.until: SymInt = 0
         self.is_dead = False
-        self._loaded, self._n_operands = set[Array](), 0  # by this block's loops
+        self._stage = 0
+        self._loaded, self._new, self._n_operands = set[Array](), set[Array](), 0  # by this stage's loops
         self._outside = Task(set(), set())  # all that is touched here
         self._assertions: list[tuple[View, Error, tuple[Any, ...]]] = []
 
@@ -113,6 +110,7 @@ class Scope:
     def _made(self, array: Array) -> View:
         array.block, array.origin = self.block, self.program.origin
         self.block.arrays.append(array)
+        self._new.add(array)
         self.block.written.add(array)
         return View.of(array)
 
@@ -173,18 +171,26 @@ class Scope:
         self.program.origin = current
 
     def make_room(self) -> None:
-        """End the block if it holds as much as one loop may. Of a large graph it takes less, which compiles quicker."""
-        share = 6 if self.program.is_large else 1
-        held = (array for array in self.block.arrays if self.uses[array] > 0)
-        n_live = sum(live_weight(array.shape) for array in [*held, *self._loaded])
-        if self._n_operands * share >= MAX_OPERANDS or n_live * share >= MAX_LIVE:
-            self.barrier()
+        """End the stage if it holds as much as one loop may."""
+        share = 6 if self.program.is_repetitive else 1
+        if self._n_operands * share >= MAX_OPERANDS or self._n_live(self._new) * share >= MAX_LIVE:
+            if self._stage + 1 == MAX_STAGES or self._n_live(self.block.arrays) >= MAX_LIVE:
+                self.barrier()
+            else:
+                self._start_stage(self._stage + 1)
+
+    def _n_live(self, made: Iterable[Array]) -> float:
+        held = (array for array in made if self.uses[array] > 0)
+        return sum(live_weight(array.shape) for array in {*held, *self._loaded})
+
+    def _start_stage(self, stage: int) -> None:
+        self._stage, self._loaded, self._new, self._n_operands = stage, set(), set(), 0
 
     def barrier(self) -> None:
         """End the block, so that what follows may depend on its results for lengths and positions."""
         self.block.equal = self.sizes.snapshot()
         self.blocks.append(Block())
-        self._loaded, self._n_operands = set(), 0
+        self._start_stage(0)
         pending, self._assertions = self._assertions, []
         for assertion in pending:
             self._check_assertion(*assertion)
@@ -212,9 +218,10 @@ class Scope:
     def access(self, view: View, dims: Dims | None = None, lookups: Sequence[Any] = ()) -> Access:
         if not (is_local := view.array.block is self.block):
             self.export(view.array)
-            self._loaded.update([] if isinstance(view.array, Literal) else [view.array])
+        if not isinstance(view.array, Literal) and view.array not in self._new:
+            self._loaded.add(view.array)
         self._n_operands += 1
-        return Access(view, self.dims(view.shape) if dims is None else dims, is_local, lookups)
+        return Access(view, self.dims(view.shape) if dims is None else dims, is_local, self._stage, lookups)
 
     def export(self, array: Array) -> None:
         """Have the array stored, for a reader outside its block's loops."""
@@ -226,7 +233,7 @@ class Scope:
         """The operands have one shape."""
         first = operands[0] if isinstance(operands[0], Access) else self.access(operands[0])
         accesses = [first, *(self.access(view, first.dims) for view in operands[1:])]  # type: ignore[arg-type]
-        self.block.work.append(array := Computed(dtype, first.view.shape, first.dims, op, accesses))
+        self.block.work.append(array := Computed(dtype, first.view.shape, first.dims, op, accesses, self._stage))
         return self._made(array)
 
     def cast(self, view: View, dtype: str) -> View:

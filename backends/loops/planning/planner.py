@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import applys_between
 
 import ofg.backends.loops.lowering.readers  # noqa: F401
@@ -31,12 +31,14 @@ from ofg.backends.loops.ir.plan import Assumptions, Parameter, Storage, Symbol, 
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import expanded_size, is_view
 from ofg.backends.loops.lowering.readers.control import never_made
-from ofg.backends.loops.lowering.scope import Program, Scope
+from ofg.backends.loops.lowering.scope import MAX_OPERANDS, Program, Scope
 from ofg.backends.loops.lowering.translate import translate
 from ofg.backends.loops.planning.placement import placed
 from ofg.backends.loops.planning.row_loops import with_row_loops
 from ofg.backends.loops.planning.schedule import PendingNest, Schedule
 from ofg.backends.loops.planning.specialization import parameters_of
+
+_REPEATS = 64  # operands for each kind of step
 
 
 def plan_region(
@@ -47,9 +49,9 @@ def plan_region(
     in_place: Mapping[int, Sequence[int]] | None = None,
 ) -> plan.Plan:
     """`in_place` is a destroy map: each of those results is left in its argument."""
-    size = expanded_size(applys_between(inputs, outputs))
+    repeats = _is_repetitive(list(applys_between(inputs, outputs)))
     # A guard that failed after an argument was overwritten could not hand the call on.
-    program = Program(tuning, assumptions.is_usual and not in_place, size, overwrites_arguments=bool(in_place))
+    program = Program(tuning, assumptions.is_usual and not in_place, repeats, overwrites_arguments=bool(in_place))
     scope, results, symbols = _translated(program, inputs, outputs, dict(assumptions.small), in_place or {})
     if program.has_dead_code and program.is_usual:  # it may have been an assumption that made a check fail
         return plan_region(inputs, outputs, tuning, assumptions._replace(is_usual=False), in_place)
@@ -80,6 +82,12 @@ def plan_region(
 def may_be_strided(output: Variable) -> bool:
     """Whether a region's result may be a view of its own memory. All others are in C order."""
     return output.owner is not None and is_view(output.owner)
+
+
+def _is_repetitive(nodes: Sequence[Apply]) -> bool:
+    """Whether the graph is long, and made of few kinds of step, as a sum of many terms or an unrolled chain is."""
+    kinds = {(node.op, *(variable.owner_op for variable in node.inputs)) for node in nodes}
+    return expanded_size(nodes) > max(MAX_OPERANDS, _REPEATS * len(kinds))
 
 
 def _translated(
@@ -253,7 +261,7 @@ class _NestBuilder:
         if self._pending.holds(access):
             return self._values[array]
         # Nests that differ only in their numbers can share their code, if they load those.
-        is_loaded = self._planner.program.is_large and not self._pending.is_unrolled and "float" in array.dtype
+        is_loaded = self._planner.program.is_repetitive and not self._pending.is_unrolled and "float" in array.dtype
         if isinstance(array, Literal) and not access.lookups and not is_loaded:
             return self._step(plan.Step(plan.Constant(array.data), array.dtype))
         return self._step(plan.Step(plan.Load(self._operand(access)), array.dtype))

@@ -124,7 +124,7 @@ class Schedule:
         }
 
     def _store(self, array: Computed) -> Write:
-        itself = Access(View.of(array), array.dims, is_local=True)
+        itself = Access(View.of(array), array.dims, is_local=True, stage=array.stage)
         return Write(array.dims, itself, itself, "set")
 
     def _dependences(self) -> tuple[list[Write | Task], list[int], list[int]]:
@@ -166,7 +166,7 @@ class Schedule:
         return units, inputs, hazards
 
     def _order_writes(self) -> list[PendingNest]:
-        """List scheduling: a nest takes every ready write of its space, and the critical path goes first."""
+        """List scheduling: a nest takes every ready write of its space and stage, and the critical path goes first."""
         units, inputs, hazards = self._dependences()
         waits, heights = list(map(or_, inputs, hazards)), [0] * len(units)
         for later in reversed(range(len(units))):
@@ -174,6 +174,7 @@ class Schedule:
                 heights[earlier] = max(heights[earlier], heights[later] + 1)
 
         spaces = [space_of(unit.dims if isinstance(unit, Write) else ()) for unit in units]
+        kinds = [(space, isinstance(u, Write) and u.value.stage) for space, u in zip(spaces, units, strict=True)]
         pending, done, nests, homes = list(range(len(units))), 0, list[PendingNest](), dict[int, int]()
         while pending:
             ready = [i for i in pending if not waits[i] & ~done]
@@ -181,7 +182,7 @@ class Schedule:
             if isinstance(task := units[first], Task):
                 taken, nest = [first], PendingNest(spaces[first], [], task)
             else:
-                writes = {i: w for i in ready if spaces[i] == spaces[first] and isinstance(w := units[i], Write)}
+                writes = {i: w for i in ready if kinds[i] == kinds[first] and isinstance(w := units[i], Write)}
                 taken, nest = list(writes), PendingNest(spaces[first], list(writes.values()))
             nest.follows = {homes[earlier] for i in taken for earlier in _bits(hazards[i])}
             homes |= dict.fromkeys(taken, len(nests))
