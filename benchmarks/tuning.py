@@ -90,7 +90,8 @@ WORK = {
     "registers": BY_ROWS,
     "short_body_registers": ELEMENTWISE + BY_ROWS,
     "short_body": ELEMENTWISE + BY_ROWS,
-    "max_segment": ELEMENTWISE + BY_ROWS,
+    "max_segment": BY_ROWS,
+    "max_flat_segment": ELEMENTWISE,
     "buffered": [many_operands(n) for n in (24, 48)],
     **dict.fromkeys(["tile_size", "long_axis", "min_block", "tall_tile", "min_tall_block", "pack_unroll"], BY_ROWS),
     **dict.fromkeys(["max_recomputed_ops", "max_recomputed_loads"], BY_ROWS),
@@ -160,7 +161,7 @@ def refit(tuning, field):
 
 def is_valid(tuning):
     widest = max(tuning.registers, tuning.flat_registers, tuning.short_body_registers) * host_target().register_bytes
-    return widest <= 256 and tuning.max_segment >= 64 and tuning.min_rows > tuning.max_columns
+    return widest <= 256 and min(tuning.max_segment, tuning.max_flat_segment) >= 64 and tuning.min_rows > tuning.max_columns
 
 
 def main():

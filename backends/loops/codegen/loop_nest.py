@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.arithmetic import Arithmetic
@@ -12,7 +13,7 @@ from ofg.backends.loops.codegen.gather_scatter import GatherScatter, checked_pos
 from ofg.backends.loops.codegen.reductions import identity
 from ofg.backends.loops.codegen.streams import Accumulator, Indexing, Reader, Segment, Writer
 from ofg.backends.loops.codegen.tiling import OperandTable
-from ofg.backends.loops.ir.plan import Load, Lookup, LoopNest, Operand, Plan, Storage, Store
+from ofg.backends.loops.ir.plan import Compute, Load, Lookup, LoopNest, Operand, Plan, Storage, Store
 from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer, dot
 from ofg.backends.loops.simd.target import Target
 from ofg.backends.loops.simd.vectors import Lanes, MutableVector, where
@@ -83,7 +84,9 @@ class NestEmitter:
         self.loaded = [step.action.operand for step in nest.steps if isinstance(step.action, Load)]
         n_buffers = sum(not operand.is_uniform for operand in nest.operands)
         self.tuning = lanes.target.tuning
-        self.segment_length = min(max(self.tuning.buffered // max(n_buffers, 1) & -64, 64), self.tuning.max_segment)
+        is_flat = len(nest.dims) == 1 and not self.cells.lookups
+        longest = self.tuning.max_flat_segment if is_flat else self.tuning.max_segment
+        self.segment_length = min(max(self.tuning.buffered // max(n_buffers, 1) & -64, 64), longest)
 
     def _stop_unless_zero(self, status: Integer) -> None:
         with self.code.when(status != 0, likely=False):
@@ -140,6 +143,17 @@ class NestEmitter:
                 indexed[i] = GatherScatter(segments[i], [positions[key] for key in keys])
         return indexed
 
+    def _factors(self, store: Store) -> Sequence[int]:
+        """The two of a total that is an inner product, which takes fused multiply-adds. Otherwise the step itself."""
+        step, is_total = self.nest.steps[store.step], self.nest.operands[store.operand].is_uniform
+        if is_total and store.combine == "add" and step.dtype == self.dtypes[store.operand] == "float64":
+            match step.action:
+                case Compute(ps.Mul(), (a, b)):
+                    return a, b
+                case Compute(ps.Sqr(), (a,)):
+                    return a, a
+        return [store.step]
+
     def _emit_segments(self, segments: Sequence[Segment], n: Integer) -> None:
         code, lanes, operands, width = self.code, self.lanes, self.nest.operands, self.lanes.width
         capacity, loads = self.segment_length + width, dict[int, Callable]()
@@ -162,9 +176,8 @@ class NestEmitter:
             elif store.combine == "set" or operand.lookups or (operand.buffer in written and not operand.is_uniform):
                 writers.append((store.step, Writer(segment, n, capacity, store.combine)))
             else:
-                sinks.append(
-                    (store, Accumulator(segment, n, capacity, store.combine, self.table.address + state * CELL))
-                )
+                cells, is_inner = self.table.address + state * CELL, len(self._factors(store)) > 1
+                sinks.append((store, Accumulator(segment, n, capacity, store.combine, cells, is_inner)))
             written.add(operand.buffer)
 
         # The last vector moves back to end with the segment. Its overlap is stored twice, but reduced once.
@@ -174,14 +187,18 @@ class NestEmitter:
             values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width), dividers)
             for step, writer in writers:
                 writer.store(position, values[step])
-            terms = [MutableVector(values[store.step].astype(segments[store.operand].dtype)) for store, _ in sinks]
+            terms = [
+                [MutableVector(values[step].astype(self.dtypes[store.operand])) for step in self._factors(store)]
+                for store, _ in sinks
+            ]
             with code.when(due + width > n, likely=False):
                 lane = lanes.constant(range(width), "int32")
                 valid = (lane >= lanes.of_int(due - position, "int32")) & (lane < lanes.of_int(n, "int32"))
-                for (store, _), term in zip(sinks, terms, strict=True):
-                    term.set(where(valid, term.get(), identity(store.combine, segments[store.operand].dtype)))
-            for (_, sink), term in zip(sinks, terms, strict=True):
-                sink.add(position, term.get())
+                for (store, _), factors in zip(sinks, terms, strict=True):
+                    for factor in factors:
+                        factor.set(where(valid, factor.get(), identity(store.combine, self.dtypes[store.operand])))
+            for (_, sink), factors in zip(sinks, terms, strict=True):
+                sink.add(position, *(factor.get() for factor in factors))
         accumulators = [sink for _, sink in sinks if isinstance(sink, Accumulator)]
         for accumulator in accumulators:
             accumulator.collapse()

@@ -34,6 +34,15 @@ def across_lanes(combine: Combine, vector: Vector, width: int = 1) -> Vector:
     return vector
 
 
+def plus_products(total: Vector, a: Vector, b: Vector) -> Vector:
+    """The factors may be wider than the total."""
+    if a.lanes.width == total.lanes.width:
+        return a.multiply_add(b, total)
+    for halves in zip(a.halves(), b.halves(), strict=True):
+        total = plus_products(total, *halves)
+    return total
+
+
 def compensated_sum(total: Vector, term: Vector) -> tuple[Vector, Vector]:
     """The rounded sum, and what rounding lost (Knuth's two-sum). An infinite sum loses nothing."""
     after = total + term

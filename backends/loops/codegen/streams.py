@@ -12,7 +12,7 @@ from functools import reduce
 import numpy as np
 
 from ofg.backends.loops.codegen import packing
-from ofg.backends.loops.codegen.reductions import COMBINE, across_lanes, compensated_sum, identity
+from ofg.backends.loops.codegen.reductions import COMBINE, across_lanes, compensated_sum, identity, plus_products
 from ofg.backends.loops.ir.plan import Combine
 from ofg.backends.loops.simd.builder import Int, Integer, MutableInt
 from ofg.backends.loops.simd.vectors import Lanes, MutableVector, Vector
@@ -132,11 +132,14 @@ class Accumulator:
     error back (compensated summation) keeps the error of a long sum from growing with its length.
     """
 
-    def __init__(self, segment: Segment, n: Integer, capacity: int, combine: Combine, state: Integer) -> None:
+    def __init__(
+        self, segment: Segment, n: Integer, capacity: int, combine: Combine, state: Integer, is_inner: bool
+    ) -> None:
         lanes, code = segment.lanes, segment.lanes.code
         self._segment, self._n, self._combine, self._state = segment, n, combine, state
         # One register, however many a vector has. Folding the terms down to that takes no more operations.
-        width = min(lanes.width, lanes.target.register_bytes // segment.dtype.itemsize)
+        # An inner product has two, as a multiply-add takes twice as long as an addition.
+        width = min(lanes.width, (1 + is_inner) * lanes.target.register_bytes // segment.dtype.itemsize)
         self._partial = MutableVector(lanes.on(code, width).constant(identity(combine, segment.dtype), segment.dtype))
         self._is_total = type(segment.stride) is int
         if not self._is_total:
@@ -149,8 +152,10 @@ class Accumulator:
             with code.when(self._is_packed, likely=False):
                 packing.pack(lanes, segment.dtype, self._buffer, segment.address, segment.stride, n)
 
-    def add(self, position: Integer, terms: Vector) -> None:
+    def add(self, position: Integer, terms: Vector, factors: Vector | None = None) -> None:
         segment, combine = self._segment, COMBINE[self._combine]
+        if factors is not None:
+            return self._partial.set(plus_products(self._partial.get(), terms, factors))
 
         def in_memory() -> None:
             address = self._address + position * segment.dtype.itemsize

@@ -54,6 +54,7 @@ class Tuning:
     # Segments
     buffered: int = 16_384  # elements in all of a nest's scratch buffers, which each hold one segment
     max_segment: int = 512  # elements, a multiple of 64
+    max_flat_segment: int = 2048  # in a one-dimensional nest without lookups, which seldom packs
     pack_unroll: int = 4  # a power of two
 
 

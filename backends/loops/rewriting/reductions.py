@@ -51,11 +51,16 @@ def _waits_for_a_reduction(flag: Variable) -> bool:
     return any(type(variable.owner_op) in REDUCTIONS for variable in walk([flag], operands))
 
 
+def _is_summed_once(operand: Variable, terms: Any) -> bool:
+    """Whether this is a constant term, such as the logarithm of each row's known scale."""
+    return isinstance(operand, Constant) and operand.type.shape == terms.type.shape and terms.owner.op != pt.mul
+
+
 def _is_affine_in_a_square(fgraph: FunctionGraph, terms: Any) -> bool:
     """As a normal log density is. A square is rounded already, so summing it apart from the rest loses nothing more."""
     if terms.owner is None or len(fgraph.clients[terms]) > 1 or not all(terms.type.shape):
         return False
-    varying = [operand for operand in terms.owner.inputs if not is_uniform(operand)]
+    varying = [v for v in terms.owner.inputs if not is_uniform(v) and not _is_summed_once(v, terms)]
     if len(varying) != 1 or terms.dtype != "float64" or varying[0].dtype != "float64":
         return False
     is_scaled = terms.owner.op == pt.mul and all(
@@ -72,10 +77,15 @@ def _total_of_affine(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     source, terms = _total_source(fgraph, node), node.inputs[0]
     if source is None or node.outputs[0].type.dtype != "float64" or not _is_affine_in_a_square(fgraph, terms):
         return None
-    count = 1.0 if source.op == pt.mul else float(prod(terms.type.shape))
-    given: list[Any] = source.inputs
-    operands = (v.dimshuffle([]) * np.float64(count) if is_uniform(v) else _total(node, v, "float64") for v in given)
-    return [pt.as_tensor_variable(source.op(*operands))]
+    count = np.float64(1 if source.op == pt.mul else prod(terms.type.shape))
+
+    def total(operand: Any) -> Any:
+        if is_uniform(operand):
+            return operand.dimshuffle([]) * count
+        return operand.data.sum(dtype="float64") if isinstance(operand, Constant) else _total(node, operand, "float64")
+
+    with np.errstate(all="ignore"):
+        return [pt.as_tensor_variable(source.op(*map(total, source.inputs)))]
 
 
 @node_rewriter([Sum])
@@ -120,5 +130,20 @@ def _split_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return list(source.inputs) if source.op.axis == axis and are_the_pieces and is_static else None
 
 
+@node_rewriter([pt.true_div])
+def _shared_quotient(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Canonicalizing turns `a / s * b` into `a * b / s`, which takes a second division where `a / s` is needed too."""
+    (product, divisor), dtype = node.inputs, node.outputs[0].type.dtype
+    if product.owner_op != pt.mul or is_uniform(divisor):
+        return None
+    factors = list(product.owner.inputs)
+    for other, _ in fgraph.clients[divisor]:
+        is_quotient = other.op == pt.true_div and other.inputs[1] is divisor and other.outputs[0].type.dtype == dtype
+        if is_quotient and other.inputs[0] in factors:
+            factors.remove(other.inputs[0])
+            return [pt.mul(other.outputs[0], *factors)]
+    return None
+
+
 def remove_intermediates(fgraph: FunctionGraph) -> None:
-    out2in(_all_of_scalars, _total_of_guarded, _total_of_affine, _total_of_joined, _split_of_joined).rewrite(fgraph)
+    out2in(_all_of_scalars, _total_of_guarded, _total_of_affine, _total_of_joined, _split_of_joined, _shared_quotient).rewrite(fgraph)

@@ -61,6 +61,7 @@ def test_any_shape_and_layout_is_read_in_place(rows, long, short, is_tall, first
             "flat_registers": 4,
             "short_body_registers": 4,
             "max_segment": 64,
+            "max_flat_segment": 64,
             "long_axis": 128,
             "pack_unroll": 8,
         },

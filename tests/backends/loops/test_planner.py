@@ -132,5 +132,5 @@ def test_each_tuning_keeps_its_constraints(register_bytes):
     registers = [tuning.registers, tuning.flat_registers, tuning.short_body_registers]
     assert all(n.bit_count() == 1 for n in [*registers, tuning.long_axis, tuning.pack_unroll])
     assert max(registers) * register_bytes <= 256
-    assert tuning.max_segment % 64 == 0
+    assert tuning.max_segment % 64 == tuning.max_flat_segment % 64 == 0
     assert tuning.min_rows > tuning.max_columns
