@@ -204,17 +204,31 @@ def _solve_triangular(
     sign, skipped = code.select(lower != 0, 1, -1), code.select(lower != 0, 0, n - 1)
     a = replace(a, address=a.at(skipped, skipped), strides=[stride * sign for stride in a.strides])
     x = replace(x, address=x.address + skipped * n_columns * size, strides=[n_columns * size * sign, size])
-    with _vectors(lanes, n_columns) as (j, valid), code.loop(n) as i:
+    # Two rows at a time, which share the loads of the rows before them.
+    with _vectors(lanes, n_columns) as (j, valid), code.loop(n, 2) as i:
 
         def row(k: Integer) -> Vector:
             return lanes.load_where(valid, x.at(k, j), x.dtype)
 
-        def factor(k: Integer) -> Vector:
-            return single.load(a.at(i, k), a.dtype)
+        def less(rest: Vector, own: Integer, k: Integer, solved: Vector) -> Vector:
+            return solved.multiply_add(lanes.splat(-single.load(a.at(own, k), a.dtype)), rest)
 
-        # As in BLAS, several columns share one reciprocal.
-        rest, pivot = _less_earlier_rows(row(i), i, factor, row), where(single.of_int(is_unit, "bool"), 1, factor(i))
-        (rest / pivot if lanes.width == 1 else rest * lanes.splat(1 / pivot)).store_where(valid, x.at(i, j))
+        def solve(own: Integer, rest: Vector) -> Vector:
+            pivot = where(single.of_int(is_unit, "bool"), 1, single.load(a.at(own, own), a.dtype))
+            # As in BLAS, several columns share one reciprocal.
+            (solved := rest / pivot if lanes.width == 1 else rest * lanes.splat(1 / pivot)).store_where(
+                valid, x.at(own, j)
+            )
+            return solved
+
+        pair = [(own, MutableVector(row(own))) for own in (i, code.min(i + 1, n - 1))]
+        with code.loop(i) as k:
+            earlier = row(k)
+            for own, rest in pair:
+                rest.set(less(rest.get(), own, k, earlier))
+        first = solve(i, pair[0][1].get())
+        with code.when(i + 1 < n):
+            solve(i + 1, less(pair[1][1].get(), i + 1, i, first))
 
 
 def _lu(single: Lanes, blocks: Any, a: Strided, pivots: Strided) -> None:

@@ -13,7 +13,7 @@ from ofg.backends.loops.codegen.memory import Placed, c_strides
 from ofg.backends.loops.codegen.reductions import COMBINE
 from ofg.backends.loops.codegen.registers import Element, elements_of, gather, packed, power_of_two
 from ofg.backends.loops.ir.op_traits import CHEAP
-from ofg.backends.loops.ir.plan import Compute, LoopNest, Operand, Storage, Store
+from ofg.backends.loops.ir.plan import Compute, Load, LoopNest, Operand, Storage, Store
 from ofg.backends.loops.simd.builder import Integer, dot
 from ofg.backends.loops.simd.vectors import Vector, where
 
@@ -47,6 +47,8 @@ class UnrolledNest:
         self._is_plain = all(type(s.action.op) in CHEAP for s in self._nest.steps if isinstance(s.action, Compute))
         if self._is_plain and 1 < row < size:  # a vector for each row, so that the sum takes no shuffles
             self._wide = self._wide.on(self._wide.code, min(self._wide.width, power_of_two(row)))
+        if self._is_plain and size <= self._wide.target.tuning.scalar_size and self._reads_single_numbers():
+            self._wide = self._wide.on(self._wide.code, 1)
         slots = self._padded([range(start, start + row) for start in range(0, size, row)])
 
         values = [dict[int, Element]() for _ in self._nest.stores]
@@ -58,6 +60,12 @@ class UnrolledNest:
                 found |= {point: (vector, lane) for lane, point in enumerate(chunk) if point is not None}
         for store, found in zip(self._nest.stores, values, strict=True):
             self._store(store, [found[point] for point in range(size)])
+
+    def _reads_single_numbers(self) -> bool:
+        """Whether an operand was stacked from scalars. Packing those, and unpacking the result, lengthens a step."""
+        loaded = (step.action.operand for step in self._nest.steps if isinstance(step.action, Load))
+        held = (self._load(i) for i in loaded if self._is_in_registers(self._nest.operands[i]))
+        return any(len(set(elements)) > 1 and all(v.lanes.width == 1 for v, _ in elements) for elements in held)
 
     def _padded[T](self, rows: Sequence[Sequence[T]]) -> list[T | None]:
         """One after another, so that none lies across two vectors unless it must."""
