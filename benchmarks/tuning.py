@@ -161,7 +161,11 @@ def refit(tuning, field):
 
 def is_valid(tuning):
     widest = max(tuning.registers, tuning.flat_registers, tuning.short_body_registers) * host_target().register_bytes
-    return widest <= 256 and min(tuning.max_segment, tuning.max_flat_segment) >= 64 and tuning.min_rows > tuning.max_columns
+    return (
+        widest <= 256
+        and min(tuning.max_segment, tuning.max_flat_segment) >= 64
+        and tuning.min_rows > tuning.max_columns
+    )
 
 
 def main():

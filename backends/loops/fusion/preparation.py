@@ -13,6 +13,7 @@ from pytensor.tensor.random.type import RandomType
 from ofg import compat
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import MAX_CALL, expanded_size, refusal
+from ofg.backends.loops.rewriting.quotients import share_quotients
 from ofg.backends.loops.rewriting.reductions import remove_intermediates
 from ofg.backends.loops.rewriting.scans import merge_batches, take_back_outer_products
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
@@ -57,6 +58,7 @@ def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
         compat.merge(fgraph)
     unroll_short_axes(fgraph, tuning)
     remove_intermediates(fgraph)
+    share_quotients(fgraph)
     return left
 
 

@@ -130,20 +130,5 @@ def _split_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return list(source.inputs) if source.op.axis == axis and are_the_pieces and is_static else None
 
 
-@node_rewriter([pt.true_div])
-def _shared_quotient(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Canonicalizing turns `a / s * b` into `a * b / s`, which takes a second division where `a / s` is needed too."""
-    (product, divisor), dtype = node.inputs, node.outputs[0].type.dtype
-    if product.owner_op != pt.mul or is_uniform(divisor):
-        return None
-    factors = list(product.owner.inputs)
-    for other, _ in fgraph.clients[divisor]:
-        is_quotient = other.op == pt.true_div and other.inputs[1] is divisor and other.outputs[0].type.dtype == dtype
-        if is_quotient and other.inputs[0] in factors:
-            factors.remove(other.inputs[0])
-            return [pt.mul(other.outputs[0], *factors)]
-    return None
-
-
 def remove_intermediates(fgraph: FunctionGraph) -> None:
-    out2in(_all_of_scalars, _total_of_guarded, _total_of_affine, _total_of_joined, _split_of_joined, _shared_quotient).rewrite(fgraph)
+    out2in(_all_of_scalars, _total_of_guarded, _total_of_affine, _total_of_joined, _split_of_joined).rewrite(fgraph)

@@ -66,16 +66,44 @@ def test_unrelated_vectors_may_differ_in_length():
 
 
 @pytest.mark.slow
-def test_a_long_formula_is_cut_into_several_loops_of_one_kernel():
+def test_a_long_formula_is_cut_into_several_nests_of_one_pass():
     def formula(x):
         for step in range(MAX_OPERANDS // 2):
             x = pt.tanh(x + step / 100) if step % 20 == 0 else abs(x - 0.01 * step)
         return x
 
-    x, value = pt.dvector("x"), rng.normal(size=20)
+    x, value = pt.dvector("x"), rng.normal(size=5000)
     compiled = fused(formula, x)
-    assert len(plan_for_host(*loops_of(compiled)).tile_loops) > 1
+    (loop,) = plan_for_host(*loops_of(compiled)).tile_loops
+    assert len(loop.nests) > 1
     assert_allclose(compiled(value), evaluate(formula(x), {x: value}, PLAIN))
+
+
+def n_steps(compiled, op):
+    nests = (nest for loop in plan_for_host(*loops_of(compiled)).tile_loops for nest in loop.nests)
+    return sum(getattr(step.action, "op", None) == op for nest in nests for step in nest.steps)
+
+
+def test_quotients_with_a_common_factor_share_one_division():
+    compiled = fused(lambda a, b, s: (a / s * b, a / s * a, b * b * a / s), *pt.dvectors("abs"))
+    a, b, s = rng.normal(size=(3, 70))
+    assert n_steps(compiled, ps.true_div) <= 2
+    assert_allclose(compiled(a, b, s), [a / s * b, a / s * a, b * b * a / s], rtol=1e-15)
+
+
+@pytest.mark.parametrize("odd_one", [1.5, np.inf])
+def test_the_constant_terms_of_a_normal_density_are_summed_once(odd_one):
+    scales, x = np.append(rng.uniform(1, 2, 299), odd_one), rng.normal(size=300)
+    compiled = fused(lambda x: (-0.5 * (x / scales) ** 2 - np.log(scales)).sum(), pt.vector(shape=(300,)))
+    assert n_steps(compiled, ps.sub) == n_steps(compiled, ps.add) == 0
+    assert_allclose(compiled(x), (-0.5 * (x / scales) ** 2 - np.log(scales)).sum(), rtol=1e-14)
+
+
+def test_an_inner_product_counts_an_infinite_last_term_once():
+    compiled = fused(lambda x, y: (x * y).sum(), *pt.dvectors("xy"))
+    for length in range(1, 80):
+        assert compiled(np.arange(length, dtype=float), np.full(length, 2.0)) == length * (length - 1)
+        assert compiled(np.full(length, np.inf), np.ones(length)) == np.inf
 
 
 @pytest.mark.parametrize("lengths", [(3, 4), (1, 4), (4, 1), (0, 1)])
