@@ -15,10 +15,10 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.type import float_dtypes
 
 from ofg.autodiff.reverse import possible_links
-from ofg.composite.elementwise import at_any_rank, is_elementwise_op
+from ofg.composite.elementwise import at_any_rank
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.graph.python_values import guard, has_python_value
-from ofg.graph.rebuilding import captured_variables, copy_node, dtype_of, placeholder, replay
+from ofg.graph.rebuilding import captured_variables, copy_node, dtype_of, is_elementwise_op, placeholder, replay
 
 
 def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:

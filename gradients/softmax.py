@@ -70,10 +70,38 @@ def _softmax(x: Any, *, axis: Axes) -> Any:
     return special.softmax(x, axis)
 
 
+class Weights(special.FusibleSymbolicOp):
+    """Softmax, but zero along a row of -inf, and shared evenly by entries of +inf.
+
+    As one node, it keeps PyTensor from moving its division into each product that reads it.
+    """
+
+    __props__ = ("axis",)
+
+    def __init__(self, *, axis: Axes, **kwargs: Any) -> None:
+        self.axis = axis
+        super().__init__(**kwargs)
+
+    def build_inner_graph(self, x: Any) -> list[Any]:
+        peak = _peak(x, self.axis)
+        ratios = pt.switch(pt.eq(x, peak), 1, pt.exp(x - peak))
+        return [ratios * _unless_impossible(peak, 1 / ratios.sum(self.axis, keepdims=True))]
+
+
+def _peak(x: Any, axis: Axes) -> Any:
+    return x.max(axis, keepdims=True, initial=-np.inf)
+
+
 @op(inline=True)
 def _weights(x: Any, *, axis: Axes) -> Any:
-    """The gradient of logsumexp: softmax, but zero rather than NaN along a row of -inf."""
-    return _unless_impossible(x, special.softmax(x, axis))
+    """The gradient of logsumexp."""
+    return Weights(axis=axis)(x)
+
+
+def _summing_to_zero(terms: Any, weights: Any, axis: Axes) -> Any:
+    """The term of a weight that is nearly 1 cancels, and so is taken from the others."""
+    is_most = weights > 0.75
+    return pt.switch(is_most, -pt.switch(is_most, 0, terms).sum(axis, keepdims=True), terms)
 
 
 @_softmax.pullback
@@ -81,7 +109,8 @@ def _weights(x: Any, *, axis: Axes) -> Any:
 def _softmax_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: Axes) -> Any:
     # The product comes first, so that it cancels the division in the gradient of log(softmax(x)).
     weighted = cotangents[0] * outputs[0]
-    return weighted - outputs[0] * weighted.sum(axis, keepdims=True)
+    terms = _summing_to_zero(weighted - outputs[0] * weighted.sum(axis, keepdims=True), outputs[0], axis)
+    return pt.switch(pt.eq(_peak(inputs[0], axis), np.inf), 0, terms)
 
 
 @op(inline=True)
@@ -92,7 +121,8 @@ def _log_softmax(x: Any, *, axis: Axes) -> Any:
 @_log_softmax.pullback
 def _log_softmax_pullback(inputs: list[Any], outputs: list[Any], cotangents: list[Any], *, axis: Axes) -> Any:
     cotangent = _unless_impossible(inputs[0], cotangents[0])
-    return cotangent - _weights(inputs[0], axis=axis) * cotangent.sum(axis, keepdims=True)
+    weights = _weights(inputs[0], axis=axis)
+    return _summing_to_zero(cotangent - weights * cotangent.sum(axis, keepdims=True), weights, axis)
 
 
 @op(inline=True)
@@ -153,6 +183,13 @@ def _from_stock_op(node: Apply, producer: Producer) -> list[Variable]:
 @respells(special.LogAddExp)
 def _from_stock_logaddexp(node: Apply, producer: Producer) -> list[Variable]:
     return [logaddexp(*node.inputs)]
+
+
+@respells(special.XLogY, special.XLog1PY)
+def _from_stock_product(node: Apply, producer: Producer) -> list[Variable]:
+    """As a product, its zero and infinite factors are plain to the drivers."""
+    x, y = (v.astype(node.outputs[0].type.dtype) for v in map(pt.as_tensor_variable, node.inputs))
+    return [x * (pt.log(y) if isinstance(node.op, special.XLogY) else pt.log1p(y))]
 
 
 def _operand(kind: type, variable: Variable, producer: Producer) -> Variable | None:

@@ -10,13 +10,17 @@ if _Path(__file__).with_name("backends").is_file():
     __path__.append(str(_Path(__file__).parents[1]))
 
 from ofg import moved, testing  # noqa: F401  (`moved` lets old pickles load)
+from ofg.autodiff import scans  # noqa: F401  (registers a derivative)
 from ofg.autodiff.api import jvp, vjp
 from ofg.autodiff.reverse import RuleError
+from ofg.backends import jax as _jax  # noqa: F401  (registers a pass)
 from ofg.backends import torch as _torch  # noqa: F401  (registers a mode)
 from ofg.backends.numba.explain import explain
+from ofg.composite import stock_calls  # noqa: F401  (registers derivatives)
 from ofg.composite.connections import connections
 from ofg.composite.decorator import op
 from ofg.composite.op_from_graph import OpFromGraph
+from ofg.gradients.implicit import implicit
 from ofg.gradients.indexing import inc_subtensor, set_subtensor
 from ofg.gradients.piecewise import piecewise
 from ofg.gradients.softmax import log_softmax, logaddexp, logsumexp, softmax
@@ -32,6 +36,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "implicit",
     "inc_subtensor",
     "jvp",
     "log_softmax",
@@ -47,4 +52,3 @@ __all__ = [
 ]
 
 _import_after("pymc", "ofg.distributions")
-_import_after("pytensor.link.jax.dispatch", "ofg.backends.jax")

@@ -40,10 +40,21 @@ def with_inner_graph(op: Any, fgraph: FunctionGraph) -> Op:
     return op.clone_with_inner_graph(fgraph)
 
 
+def rules_of(op: Any) -> tuple[Any, Any, Any]:
+    """The pullback, the pushforward and the connection pattern that a stock OpFromGraph was given."""
+    return op.pullback_overrides, op.pushforward_overrides, op._connection_pattern
+
+
 def core_node(node: Apply) -> Apply:
     """What a Blockwise applies to each row, on new variables."""
     op: Any = node.op
     return op._create_dummy_core_node(node.inputs)
+
+
+def unsummed_pullback(node: Apply, cotangent: Variable) -> list[Variable]:
+    """An Elemwise's terms, before they are summed over the axes along which their inputs were broadcast."""
+    op: Any = node.op
+    return op._bgrad(list(node.inputs), node.outputs, [cotangent])
 
 
 def set_active_mode(fgraph: Any, mode: Mode) -> None:

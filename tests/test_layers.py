@@ -21,6 +21,7 @@ SHARED = [*CORE, "gradients", "gradients/likelihoods", "gradients/rewriting"]
 ORDERS = [
     [*SHARED, "backends", "backends/loops", *LOOPS, "backends/numba"],
     [*SHARED, "backends", "backends/loops", *LOOPS, *TORCH, "backends/torch"],
+    [*SHARED, "backends", "backends/jax"],
     [*SHARED, "distributions"],
 ]
 # These gather what their folders register.
@@ -30,7 +31,7 @@ ONLY_IN = {
     "llvmlite": [*EMITTING, "backends/numba"],
     "numba": [*EMITTING, "backends/numba"],
     "torch": TORCH,
-    "jax": ["backends"],
+    "jax": ["backends/jax"],
 }
 FILES = {
     path.relative_to(ROOT).as_posix(): path

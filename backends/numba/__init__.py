@@ -30,5 +30,5 @@ register_pass("ofg_batched_scans", _Pass("loops.rewriting.scans:merge_batches"),
 register_pass("ofg_loops", _Pass("numba.calling:fuse_for_this_machine"), "fast_run", "fusion")
 register_pass("ofg_bounds", _Pass("loops.rewriting.bounds:guard_lookups"), "minimum_compile")
 register_pass("ofg_regions_in_place", _Pass("loops.fusion.in_place:overwrite_arguments"), "fast_run", "inplace")
-for _module in ("calling", "unalias"):
+for _module in ("calling", "identities"):
     import_after("pytensor.link.numba.dispatch", f"{__name__}.{_module}")

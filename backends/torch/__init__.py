@@ -11,7 +11,7 @@ from pytensor.compile.mode import Mode, register_mode
 from pytensor.graph.rewriting.basic import dfs_rewriter
 
 from ofg.backends.torch.link.linker import REWRITES, MarkForLowering, TorchLinker, require_torch
-from ofg.backends.torch.link.rewrites import share_quotient, share_softmax
+from ofg.backends.torch.link.rewrites import share_quotient, share_softmax, share_weights
 from ofg.import_hook import import_after
 from ofg.rewriting.positions import register_pass
 
@@ -46,6 +46,7 @@ def to_torch(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 register_mode("OFG_TORCH", Mode(TorchLinker(), REWRITES))
-register_pass("ofg_torch_sharing", dfs_rewriter(share_softmax, share_quotient))  # only for the modes that name it
+# Only for the modes that name it.
+register_pass("ofg_torch_sharing", dfs_rewriter(share_softmax, share_weights, share_quotient))
 register_pass("ofg_torch", MarkForLowering(), "minimum_compile")
 import_after("pytensor.link.pytorch.dispatch", f"{__name__}.link.pytorch_mode")

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from pytensor.graph.basic import Variable
+from pytensor.tensor.type import float_dtypes
 
 from ofg.autodiff import revisions
 from ofg.autodiff.forward import propagate
@@ -22,7 +23,7 @@ from ofg.autodiff.links import (
     positions,
     transpose_table,
 )
-from ofg.autodiff.reverse import backpropagate, graph_table, probe, transpose
+from ofg.autodiff.reverse import Shared, backpropagate, graph_table, probe, transpose
 from ofg.autodiff.rules import Mode, Rule
 from ofg.graph.body import Body
 from ofg.graph.expansion import open_plain_ops
@@ -45,6 +46,7 @@ class Definition:
     keeps_dtypes: bool = False
     n_captured: int = 0  # trailing inputs that the rules do not know of
     core: Any = None  # the op of one row, if this one is a batch of it and has no derivatives of its own
+    checkpoint: bool = False  # whether the pullback computes the body again, so that none of its values are kept
 
 
 class Derivatives:
@@ -52,7 +54,7 @@ class Derivatives:
 
     def __init__(self, definition: Definition, title: str) -> None:
         self.revision = revisions.latest()
-        self.calls: dict[tuple[Mode, int], Any] = {}  # the op's derivatives as ops, by mode and live seeds
+        self.calls: dict[tuple[Mode, int, Shared], Any] = {}  # the op's derivatives as ops, by what `build` takes
         self._definition, self._body, self._rules = definition, definition.body, definition.rules
         self._declared, self._title = definition.declared, title
         self._n_ruled = len(self._body.inputs) - definition.n_captured
@@ -65,9 +67,33 @@ class Derivatives:
         """For each output, its links to the inputs. This one table drives both modes."""
         reverse, forward = (self._uncut_tables[mode] for mode in Mode)
         table = [a & b for a, b in zip(reverse, forward, strict=True)]
+        for position in range(self._n_ruled, len(self.inputs)) if self._rules else ():
+            table = [
+                links | unseen.only(links.mask) for links, unseen in zip(table, self._unseen(position), strict=True)
+            ]
         if self._declared is not None:
             table = [links.only(mask) for links, mask in zip(table, self._declared, strict=True)]
         return table
+
+    def _unseen(self, position: int) -> Table:
+        """Null links from a captured variable to the outputs that it moves only by jumps, as a bisection's target does.
+
+        The rules do not speak for it, and the body's derivative of zero is what rules are written to replace.
+        """
+        variable, outputs = self.inputs[position], self._body.outputs
+        if dtype_of(variable) not in float_dtypes:
+            return [Links()] * len(outputs)
+        why = (
+            f"{self._title} has a rule, and captures a variable that reaches its result only through comparisons or "
+            "rounding. Make that an argument, so that the rule can speak for it."
+        )
+        tangents = propagate([(variable, term_placeholder(variable))], outputs)
+        return [
+            Links(1 << position, ((1 << position, why),))
+            if is_disconnected(t) and dtype_of(o) in float_dtypes
+            else Links()
+            for t, o in zip(tangents, outputs, strict=True)
+        ]
 
     @cached_property
     def by_target(self) -> dict[Mode, Table]:
@@ -79,7 +105,7 @@ class Derivatives:
         rows, width = self.by_target[Mode.REVERSE], len(self.outputs)
         return [[digit == "1" for digit in reversed(f"{links.mask:0{width}b}")] for links in rows]
 
-    def build(self, mode: Mode, live: int) -> tuple[list[Variable], Terms]:
+    def build(self, mode: Mode, live: int, shared: Shared = None) -> tuple[list[Variable], Terms]:
         """Placeholders for the seeds in the mask `live`, and the terms that the table leaves to compute."""
         seed_primals, target_primals = mode.sides(self.inputs, self.outputs)
         seeds = [term_placeholder(p) if live >> i & 1 else disconnected() for i, p in enumerate(seed_primals)]
@@ -92,7 +118,7 @@ class Derivatives:
 
         terms = {}
         for cut, wanted in groups.items():
-            found = self._terms(mode, keep_terms(seeds, ~cut), wanted)
+            found = self._terms(mode, keep_terms(seeds, ~cut), wanted, shared)
             for target in positions(wanted):
                 term, primal = found[target], target_primals[target]
                 if is_disconnected(term):
@@ -104,13 +130,13 @@ class Derivatives:
     def is_transposing(self, mode: Mode) -> bool:
         return (id(self._definition), mode) in _transposing.get()
 
-    def _terms(self, mode: Mode, seeds: list[Variable], wanted: int) -> Terms:
+    def _terms(self, mode: Mode, seeds: list[Variable], wanted: int, shared: Shared) -> Terms:
         """From this mode's rule, else from the transpose of the other's, else from the body."""
         terms = self._from_rule(mode, seeds)
         rest = wanted & ~mask_of(target in terms for target in range(wanted.bit_length()))
         # A forward rule may apply its own op to the tangent; transposing that needs the body's pullback.
         if not rest or mode.other not in self._rules or self.is_transposing(mode):
-            return self._from_body(mode, seeds, rest) | terms
+            return self._from_body(mode, seeds, rest, shared) | terms
         token = _transposing.set((*_transposing.get(), (id(self._definition), mode)))
         try:
             target_primals = mode.sides(self.inputs, self.outputs)[1]
@@ -126,13 +152,15 @@ class Derivatives:
         # An op's pullback is built for all its inputs, which could lead back to this very transposition.
         return open_plain_ops([terms[target] for target in targets])
 
-    def _from_body(self, mode: Mode, seeds: Sequence[Variable], wanted: int) -> Terms:
+    def _from_body(self, mode: Mode, seeds: Sequence[Variable], wanted: int, shared: Shared = None) -> Terms:
         seed_primals, target_primals = mode.sides(self._body.inputs, self._body.outputs)
         targets = list(positions(wanted))
         if not targets:
             return {}
-        driver = backpropagate if mode is Mode.REVERSE else propagate
-        terms = driver(zip(seed_primals, seeds, strict=True), [target_primals[target] for target in targets])
+        driver: Any = backpropagate if mode is Mode.REVERSE else propagate
+        shared = [shared[target] for target in targets] if shared and mode is Mode.REVERSE else shared
+        pairs = zip(seed_primals, seeds, strict=True)
+        terms = driver(pairs, [target_primals[target] for target in targets], shared=shared)
         return dict(zip(targets, terms, strict=True))
 
     def _from_rule(self, mode: Mode, seeds: list[Variable]) -> Terms:

@@ -5,39 +5,87 @@ tangent when one operand has none, and many ops have no forward rule at all.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import pytensor.tensor as pt
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
 
-from ofg.autodiff.links import Links, add_terms, disconnected, is_disconnected, is_live, is_null, keep_terms, mask_of
-from ofg.autodiff.patterns import steps
-from ofg.autodiff.reverse import exact_table, node_pullback, node_table, transpose
-from ofg.graph.rebuilding import cast_term, dtype_of, is_stock, zero_term
+from ofg.autodiff import exact_zeros
+from ofg.autodiff.exact_zeros import Term
+from ofg.autodiff.links import Links, disconnected, is_disconnected, is_live, is_null, keep_terms, mask_of
+from ofg.autodiff.reverse import (
+    Activity,
+    Shared,
+    exact_table,
+    has_slopes,
+    node_pullback,
+    node_table,
+    transpose,
+    unsummed_pullback,
+)
+from ofg.autodiff.slopes import slope
+from ofg.graph.rebuilding import cast_term, dtype_of, is_stock, is_zeros, substitute, term_placeholder, zero_term
 
 
 def propagate(
-    seeds: Iterable[tuple[Variable, Variable]], outputs: Sequence[Variable], prefer_own_rules: bool = False
+    seeds: Iterable[tuple[Variable, Variable]],
+    outputs: Sequence[Variable],
+    stop: Iterable[Variable] = (),
+    shared: Shared = None,
+    prefer_own_rules: bool = False,
 ) -> list[Variable]:
     """The tangents of `outputs`, given pairs of a variable and its tangent.
 
     A tangent that is identically zero, such as a comparison's, comes back disconnected. Tests set
     `prefer_own_rules`, to reach the forward rules of ops that are not PyTensor's or ours.
     """
-    absent = disconnected()
-    totals: dict[Variable, Variable] = {}
+    absent, seeds = Term(disconnected()), list(seeds)
+    totals: dict[Variable, Term] = {}
     for variable, tangent in seeds:
-        totals[variable] = add_terms(totals.get(variable, absent), tangent)
-    for node in steps(outputs, totals):
+        totals[variable] = exact_zeros.add(totals.get(variable, absent), Term(tangent), variable)
+    activity = Activity(outputs, [variable for variable, _ in seeds], stop, shared)
+    for node in activity.path:
         tangents = [totals.get(variable, absent) for variable in node.inputs]
-        if not all(map(is_disconnected, tangents)):
-            for output, term in zip(node.outputs, _node_pushforward(node, tangents, prefer_own_rules), strict=True):
-                totals[output] = add_terms(totals.get(output, absent), cast_term(term, output))
-    return [totals.get(output, absent) for output in outputs]
+        if all(is_disconnected(tangent.raw) for tangent in tangents):
+            continue
+        terms = _by_slopes(node, tangents, activity) if has_slopes(node) else None
+        if terms is None:
+            linear = partial(_node_pushforward, node, activity.of_inputs(node), prefer_own_rules)
+            terms = exact_zeros.through(node, tangents, linear, is_forward=True)
+        for output, term in zip(node.outputs, terms, strict=True):
+            term = replace(term, raw=cast_term(term.raw, output))
+            totals[output] = exact_zeros.add(totals.get(output, absent), term, output)
+    return [totals.get(output, absent).value(output) for output in outputs]
 
 
-def _node_pushforward(node: Apply, tangents: Sequence[Variable], prefer_own_rules: bool) -> list[Variable]:
+def _by_slopes(node: Apply, tangents: Sequence[Term], activity: Activity) -> list[Term] | None:
+    """An elementwise op's Jacobian is diagonal, so each term of its pullback is its own transpose."""
+    if isinstance(node.op, IfElse) or any(is_null(tangent.raw) for tangent in tangents):
+        return None
+    output: Any = node.outputs[0]
+    seed, total = term_placeholder(output), Term(disconnected())
+    for position, (tangent, raw) in enumerate(zip(tangents, unsummed_pullback(node, seed), strict=True)):
+        if is_disconnected(tangent.raw) or is_disconnected(raw) or (is_live(raw) and is_zeros(raw)):
+            continue
+        if is_null(raw):
+            return None
+        given = cast_term(tangent.raw, output)
+        product = given if raw is seed else substitute([raw], {seed: given}, [*node.inputs, output])[0]
+        term = exact_zeros.along(tangent, product, slope(node, position, activity.sources), is_forward=True)
+        total = exact_zeros.add(total, term, output)
+    if is_live(total.raw) and total.raw.type.broadcastable != output.type.broadcastable:
+        total = replace(total, raw=pt.second(output, total.raw))
+    return [total]
+
+
+def _node_pushforward(
+    node: Apply, shared: Shared, prefer_own_rules: bool, tangents: Sequence[Variable]
+) -> list[Variable]:
     if exact_table(node) is not None:
-        return node.op.pushforward(node.inputs, node.outputs, tangents)
+        return node.op.pushforward(node.inputs, node.outputs, tangents, shared)
     seeds = Links.of(tangents)
     decided = [links.outcome(seeds) for links in node_table(node)]
     wanted = mask_of(term is None for term in decided)

@@ -1,13 +1,22 @@
 """Reverse mode over any graph, and the transposition that turns one mode into the other."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
 
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
+from pytensor.scalar import Switch
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.type import DenseTensorType, complex_dtypes, discrete_dtypes, float_dtypes
 
+from ofg import compat
+from ofg.autodiff import exact_zeros
+from ofg.autodiff.exact_zeros import Term
 from ofg.autodiff.links import (
     Links,
     Table,
-    add_terms,
     disconnected,
     is_disconnected,
     is_live,
@@ -18,9 +27,21 @@ from ofg.autodiff.links import (
     positions,
     why_null,
 )
-from ofg.autodiff.patterns import steps
-from ofg.graph.rebuilding import cast_term, dtype_of, source_line, substitute, term_placeholder, zero_term
+from ofg.autodiff.masks import ALWAYS, only_uniform
+from ofg.autodiff.patterns import MENDS, steps
+from ofg.autodiff.slopes import slope
+from ofg.graph.rebuilding import (
+    cast_term,
+    dtype_of,
+    is_stock,
+    is_zeros,
+    source_line,
+    substitute,
+    term_placeholder,
+    zero_term,
+)
 
+type Shared = Sequence[int] | None
 type LinearMap = Callable[[list[Variable]], Sequence[Variable]]
 
 
@@ -43,39 +64,106 @@ def possible_links(node: Apply) -> list[int]:
     return [mask_of(row[output] for row in rows) for output in range(len(node.outputs))]
 
 
+class Activity:
+    """The steps that carry a derivative from `wrt` to `outputs`, and which of `wrt` move each variable on the way.
+
+    `shared` has a mask for each of `wrt`. Two with a bit in common may move together. By default none do.
+    """
+
+    def __init__(
+        self, outputs: Iterable[Variable], wrt: Sequence[Variable], stop: Iterable[Variable], shared: Shared
+    ) -> None:
+        self.path, self.sources = list[Apply](), dict[Variable, int]()
+        for position, variable in enumerate(wrt):
+            self.sources[variable] = self.sources.get(variable, 0) | (shared[position] if shared else 1 << position)
+        for node in steps(outputs, wrt, stop, opens_calls=True):
+            if not (reached := mask_of(variable in self.sources for variable in node.inputs)):
+                continue
+            links = [(output, mask & reached) for output, mask in zip(node.outputs, possible_links(node), strict=True)]
+            for output, mask in (link for link in links if link[1]):
+                moving = () if dtype_of(output) in discrete_dtypes else positions(mask)
+                self.sources[output] = reduce(
+                    or_, (self.sources[node.inputs[i]] for i in moving), self.sources.get(output, 0)
+                )
+            self.path += [node] * any(mask for _, mask in links)
+
+    def of_inputs(self, node: Apply) -> list[int]:
+        return [self.sources.get(variable, 0) for variable in node.inputs]
+
+
 def backpropagate(
-    seeds: Iterable[tuple[Variable, Variable]], wrt: Sequence[Variable], stop: Iterable[Variable] = ()
+    seeds: Iterable[tuple[Variable, Variable]],
+    wrt: Sequence[Variable],
+    stop: Iterable[Variable] = (),
+    shared: Shared = None,
 ) -> list[Variable]:
     """The cotangents of `wrt`, given pairs of an output and its cotangent.
 
     Outputs may repeat or depend on one another. Nothing above `stop` is visited.
     """
-    absent = disconnected()
-    totals: dict[Variable, Variable] = {}
+    absent = Term(disconnected())
+    totals: dict[Variable, Term] = {}
     for output, cotangent in seeds:
         if not is_disconnected(cotangent):
-            totals[output] = add_terms(totals.get(output, absent), cotangent)
-
-    active, path = set(wrt), []
-    for node in steps(totals, wrt, stop):
-        if reached := mask_of(variable in active for variable in node.inputs):
-            masks = possible_links(node)
-            if linked := [output for output, mask in zip(node.outputs, masks, strict=True) if mask & reached]:
-                active.update(linked)
-                path.append(node)
-
-    for node in reversed(path):
-        terms = node_pullback(node, [totals.get(output, absent) for output in node.outputs])
+            totals[output] = exact_zeros.add(totals.get(output, absent), Term(cotangent), output)
+    activity = Activity(totals, wrt, stop, shared)
+    for node in reversed(activity.path):
+        terms = _pulled_back(node, [totals.get(output, absent) for output in node.outputs], activity)
         for variable, term in zip(node.inputs, terms, strict=True):
-            if variable in active:
-                totals[variable] = add_terms(totals.get(variable, absent), term)
-    return [totals.get(variable, absent) for variable in wrt]
+            if variable in activity.sources:
+                totals[variable] = exact_zeros.add(totals.get(variable, absent), term, variable)
+    return [totals.get(variable, absent).value(variable) for variable in wrt]
 
 
-def node_pullback(node: Apply, cotangents: Sequence[Variable]) -> list[Variable]:
+def has_slopes(node: Apply) -> bool:
+    """Whether the node's derivative is a slope for each input, which `slopes` knows about."""
+    is_known = isinstance(node.op, IfElse) or (type(node.op) is Elemwise and is_stock(node.op.scalar_op))
+    output = node.outputs[0].type
+    is_real = isinstance(output, DenseTensorType) and output.dtype in float_dtypes
+    return (
+        is_known and is_real and len(node.outputs) == 1 and not any(dtype_of(v) in complex_dtypes for v in node.inputs)
+    )
+
+
+def unsummed_pullback(node: Apply, cotangent: Variable) -> list[Variable]:
+    """For a node that `has_slopes`. A switch's terms are left for their masks to zero."""
+    cotangent = cast_term(cotangent, node.outputs[0])
+    if isinstance(node.op, IfElse):
+        return node_pullback(node, [cotangent])
+    terms = _guarded(node, partial(compat.unsummed_pullback, node, cotangent))
+    if (mend := MENDS.get(type(node.op.scalar_op))) and any(map(is_live, terms)):
+        terms = mend(node.op.scalar_op, node.inputs, cotangent, terms)
+    if isinstance(node.op.scalar_op, Switch):
+        terms[1:] = [cotangent.astype(term.dtype) for term in terms[1:]]  # type: ignore[attr-defined]
+    return keep_terms(terms, possible_links(node)[0])
+
+
+def _pulled_back(node: Apply, seeds: Sequence[Term], activity: Activity) -> list[Term]:
+    if not (has_slopes(node) and is_live(seeds[0].raw)):
+        linear = partial(node_pullback, node, shared=activity.of_inputs(node))
+        terms = exact_zeros.through(node, seeds, linear, is_forward=False)
+    else:
+        (seed,), (output,), terms = seeds, node.outputs, []
+        if isinstance(node.op, IfElse):  # whose branches may differ in shape
+            seed = seed.applied(output, only_uniform(seed.pending, False)).only(lambda c: c.is_uniform)
+        for position, raw in enumerate(unsummed_pullback(node, seed.raw)):
+            if node.inputs[position] not in activity.sources:
+                terms.append(Term(raw))
+                continue
+            term = exact_zeros.along(seed, raw, slope(node, position, activity.sources), is_forward=False)
+            is_summed = isinstance(node.op, Elemwise)
+            terms.append(exact_zeros.summed_like(term, node.inputs[position], output) if is_summed else term)
+            terms[-1] = replace(terms[-1], pending=(ALWAYS,)) if is_live(raw) and is_zeros(raw) else terms[-1]
+        return terms
+    # A comparison or a count gives zeros, which no slope further up may spoil.
+    is_discrete = exact_table(node) is None and all(dtype_of(output) in discrete_dtypes for output in node.outputs)
+    return [Term(t.raw, (ALWAYS,)) if is_discrete and is_live(t.raw) and is_zeros(t.raw) else t for t in terms]
+
+
+def node_pullback(node: Apply, cotangents: Sequence[Variable], shared: Shared = None) -> list[Variable]:
     """One node's pullback, for any mix of terms. A failure becomes a null, as it may go unused."""
     if exact_table(node) is not None:
-        return node.op.pullback(node.inputs, node.outputs, cotangents)
+        return node.op.pullback(node.inputs, node.outputs, cotangents, shared)
 
     masks = possible_links(node)
     live, linked = mask_of(map(is_live, cotangents)), 0
@@ -93,11 +181,19 @@ def node_pullback(node: Apply, cotangents: Sequence[Variable]) -> list[Variable]
 
 def _stock_pullback(node: Apply, cotangents: Sequence[Variable]) -> list[Variable]:
     cotangents = [cast_term(term, output) for term, output in zip(cotangents, node.outputs, strict=True)]
-    try:
+
+    def pullback() -> list[Variable]:
         try:
-            terms = node.op.pullback(list(node.inputs), node.outputs, cotangents)
+            return node.op.pullback(list(node.inputs), node.outputs, cotangents)
         except NotImplementedError as missing:
-            terms = _transposed_pushforward(node, cotangents, missing)
+            return _transposed_pushforward(node, cotangents, missing)
+
+    return _guarded(node, pullback)
+
+
+def _guarded(node: Apply, pullback: Callable[[], list[Variable]]) -> list[Variable]:
+    try:
+        terms = pullback()
     except RuleError:
         raise
     except Exception as error:

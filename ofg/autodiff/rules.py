@@ -13,13 +13,14 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.type import DenseTensorType, continuous_dtypes
 
-from ofg.autodiff.links import is_disconnected, is_live, is_null, mask_of, null, why_null
+from ofg.autodiff.links import disconnected, is_disconnected, is_live, is_null, mask_of, null, why_null
 from ofg.autodiff.reverse import RuleError
 from ofg.autodiff.symbolic_zeros import drop_terms
 from ofg.graph.body import Body, HasBody
 from ofg.graph.python_values import guard
 from ofg.graph.rebuilding import dtype_of, substitute, term_dtype, term_placeholder
 from ofg.graph.retyping import adapt_argument, retype
+from ofg.graph.trees import Tree, lowered
 
 
 class Mode(StrEnum):
@@ -45,11 +46,17 @@ class Rule:
     """A callable or an op that gives every target's term, or a list with an entry for each target."""
 
     from_python: Sequence[int] = ()  # the inputs that the op's caller gave as Python values
+    trees: tuple[Tree, Tree] | None = None  # how a function of the rule sees the inputs, and the outputs
 
     def __init__(
-        self, mode: Mode, source: Any, static: Mapping[str, Any] | None = None, from_python: Sequence[int] = ()
+        self,
+        mode: Mode,
+        source: Any,
+        static: Mapping[str, Any] | None = None,
+        from_python: Sequence[int] = (),
+        trees: tuple[Tree, Tree] | None = None,
     ) -> None:
-        self.mode, self.from_python = mode, from_python
+        self.mode, self.from_python, self.trees = mode, from_python, trees
         self.source = tuple(source) if isinstance(source, list | tuple) else source
         self.static = dict(static or {})
         # Pickling copies a local function, so identity alone would not tell that the copy is this rule.
@@ -122,8 +129,10 @@ class _Call:
         targets: Sequence[int],
     ) -> None:
         self.mode, self.static, self.function, self.targets = rule.mode, rule.static, function, targets
-        self.from_python = rule.from_python
-        self.primals = [inputs, outputs] if rule.mode is Mode.REVERSE else [inputs]
+        self.from_python, self.trees = rule.from_python, rule.trees
+        self.reads_outputs = rule.mode is Mode.REVERSE or _asks_for_outputs(function)
+        self.primals = [inputs, outputs] if self.reads_outputs else [inputs]
+        self.rank = max(getattr(variable.type, "ndim", 0) for variable in [*inputs, *outputs])
         self.seed_primals, self.target_primals = rule.mode.sides(inputs, outputs)
         self.title = f"The {rule.mode} of {owner} ({_describe(function)})"
 
@@ -168,20 +177,39 @@ class _Call:
             )
             guards[groups[0][position]] = given
         results = self._run_op(self.function, groups) if isinstance(self.function, Op) else self._run_python(groups)
-        results = list(results) if isinstance(results, list | tuple) else [results]
+        if results is None:
+            self._refuse("returned None, as a function without `return` does. For no dependence, return [None]")
+        results = self._flat(list(results) if isinstance(results, list | tuple) else [results], groups)
         if len(results) != len(self.targets):
             noun = self.mode.target_noun
             self._refuse(f"must return one term per {noun}: expected {len(self.targets)}, got {len(results)}")
         for target, term in zip(self.targets, results, strict=True):
             if not isinstance(term, Variable):
-                self._refuse_term(target, type(term).__name__, "For no derivative, return disconnected_type()")
+                self._refuse_term(target, type(term).__name__, "For no dependence, return None")
         return substitute(results, guards, [v for group in groups for v in group]) if guards else results
+
+    def _flat(self, results: list[Any], groups: list[list[Variable]]) -> list[Any]:
+        if self.trees is not None and len(results) == len((tree := self.mode.sides(*self.trees)[1]).children):
+            try:
+                results = tree.leaves(results)
+            except ValueError as error:
+                self._refuse(f"must return terms in the structure of its {self.mode.target_noun}s: {error}")
+            results += [None] * (len(self.targets) - len(results))  # for the generators that the op passes on
+        results = [disconnected() if term is None else term for term in results]
+        if not all(isinstance(term, Variable) for term in results):
+            return results
+        return lowered(results, [variable for group in groups for variable in group])
 
     def _run_python(self, groups: list[list[Variable]]) -> Any:
         signature = inspect.signature(self.function)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         static = {name: value for name, value in self.static.items() if takes_all or name in signature.parameters}
-        expected = "(inputs, outputs, cotangents)" if self.mode is Mode.REVERSE else "(inputs, tangents)"
+        expected = "(inputs, outputs, cotangents)" if self.mode is Mode.REVERSE else "(inputs, [outputs,] tangents)"
+        if self.trees is not None:
+            trees = [*self.trees[: len(groups) - 1], self.mode.sides(*self.trees)[0]]
+            groups = [tree.build(group) for tree, group in zip(trees, groups, strict=True)]
+        if self.mode is Mode.FORWARD and self.reads_outputs and list(signature.parameters).index("outputs") != 1:
+            static["outputs"] = groups.pop(1)
         try:
             signature.bind(*groups, **static)
         except TypeError as error:
@@ -217,6 +245,8 @@ class _Call:
         given = filter(None, map(dtype_of, [*seeds, primal]))
         if np.finfo(actual).bits < min(np.finfo(d).bits if d in continuous_dtypes else 0 for d in given):
             self._refuse_term(target, term.type, "It has lost precision")
+        if isinstance(primal.type, DenseTensorType) and isinstance(term.type, DenseTensorType):
+            term = self._at_rank(term, primal.type.ndim)
         if term.type.ndim != primal.type.ndim:
             self._refuse_term(target, term.type, "Sum or broadcast it to the right rank")
         if not isinstance(primal.type, DenseTensorType) or not isinstance(term.type, DenseTensorType):
@@ -229,6 +259,12 @@ class _Call:
             term = term.sum(axis=spread, keepdims=True)
         return pt.second(primal, term) if any(found == 1 != wanted for wanted, found in lengths) else term
 
+    def _at_rank(self, term: Any, rank: int) -> Any:
+        """The term, summed or broadcast over the axes that NumPy's rule would have put in front."""
+        if self.mode is Mode.REVERSE and rank < term.ndim <= self.rank:
+            return term.sum(tuple(range(term.ndim - rank)))
+        return pt.atleast_Nd(term, n=rank) if self.mode is Mode.FORWARD else term
+
     def _refuse_term(self, target: int, actual: object, advice: str) -> NoReturn:
         primal = self.target_primals[target]
         expected = term_placeholder(primal).type if dtype_of(primal) else "a disconnected or null variable"
@@ -237,6 +273,10 @@ class _Call:
 
     def _refuse(self, complaint: str) -> NoReturn:
         raise RuleError(f"{self.title} {complaint}.") from None
+
+
+def _asks_for_outputs(function: Any) -> bool:
+    return not isinstance(function, Op) and "outputs" in inspect.signature(function).parameters
 
 
 def _has_stock_rules(op: StockOpFromGraph) -> bool:

@@ -17,6 +17,8 @@ from pytensor.tensor.type import DenseTensorType
 
 from ofg.autodiff.derivatives import Definition
 from ofg.autodiff.links import is_live
+from ofg.autodiff.overlap import roots_of
+from ofg.autodiff.reverse import Shared
 from ofg.autodiff.rules import Mode
 from ofg.graph.body import Body
 from ofg.graph.expansion import Expander
@@ -34,7 +36,7 @@ def vectorize(op: Any, node: Apply, *arguments: Variable) -> list[Variable]:
     return list(map(with_static_lengths, results, shapes))
 
 
-def batched_node(op: Any, arguments: Sequence[Variable]) -> Apply:
+def batched_node(op: Any, arguments: Sequence[Variable], keeps_core: bool = False) -> Apply:
     """A call of `op` on arguments that have extra leading axes."""
     arguments = [op.adapt(i, argument, batch_rank(argument, op.body.inputs[i])) for i, argument in enumerate(arguments)]
     core = core_for(op, arguments)
@@ -42,7 +44,7 @@ def batched_node(op: Any, arguments: Sequence[Variable]) -> Apply:
     if core.has_own_derivatives:  # they are written for one row
         core = core.plain(core.body.inputs, core.make_node(*core.body.inputs).outputs)
         definition = definition_with_core(core, inputs)
-    elif core.definition.rules or core.definition.core:
+    elif core.definition.rules or core.definition.core or keeps_core:
         definition = definition_with_core(core, inputs)
     else:
         definition = _plain_definition(core, inputs)
@@ -130,14 +132,19 @@ def definition_with_core(core: Any, inputs: list[Variable], outputs: list[Variab
 
 
 def batched_derivative(
-    core: Any, mode: Mode, inputs: Sequence[Variable], outputs: Sequence[Variable], seeds: Sequence[Variable]
+    core: Any,
+    mode: Mode,
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    seeds: Sequence[Variable],
+    shared: Shared = None,
 ) -> list[Variable]:
     core = core_for(core, inputs)
     core_inputs = list(map(placeholder, core.body.inputs))
     core_outputs = core.make_node(*core_inputs).outputs
     seed_primals, target_primals = mode.sides(core_inputs, core_outputs)
     core_seeds = [term_placeholder(p) if is_live(s) else s for p, s in zip(seed_primals, seeds, strict=True)]
-    terms: list[Any] = core.derivative(mode, core_inputs, core_outputs, core_seeds)
+    terms: list[Any] = core.derivative(mode, core_inputs, core_outputs, core_seeds, shared or roots_of(inputs))
     if not (live := [target for target, term in enumerate(terms) if is_live(term)]):
         return terms
 

@@ -3,8 +3,10 @@
 import inspect
 import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
+from itertools import islice
+from numbers import Number
 from typing import Any, overload
 from uuid import uuid4
 
@@ -18,12 +20,13 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import float_dtypes
 
 from ofg.autodiff import revisions
-from ofg.autodiff.derivatives import Definition
 from ofg.autodiff.rules import Mode, Rule
 from ofg.composite.op_from_graph import OpFromGraph
-from ofg.composite.trace_cache import Pack, Traces, unpack_result
+from ofg.composite.trace_cache import Traces
+from ofg.graph.generators import with_next_generators
 from ofg.graph.python_values import Watch, has_python_value, stand_in, value_key
 from ofg.graph.rebuilding import captured_variables, dtype_of, placeholder
+from ofg.graph.trees import Tree, flatten, lowered
 from ofg.pickling import HoldsFunctions
 
 
@@ -31,7 +34,7 @@ from ofg.pickling import HoldsFunctions
 class _Trace:
     op: OpFromGraph
     captured: list[Variable]
-    pack: Pack
+    result: Tree
     is_general: bool  # whether it holds for any values of the arguments
 
 
@@ -42,22 +45,24 @@ class _Tracer:
     function: "TracedOp"
     static: Mapping[str, Any]
     from_python: Sequence[int]
+    trees: tuple[Tree, Tree]
 
     def rules(self) -> dict[Mode, Rule]:
-        return {mode: Rule(mode, rule, self.static, self.from_python) for mode, rule in self.function._rules.items()}
+        rules = self.function._rules.items()
+        return {mode: Rule(mode, rule, self.static, self.from_python, self.trees) for mode, rule in rules}
 
 
 class TracedOp(HoldsFunctions):
     """A function of PyTensor variables, each call of which becomes one `OpFromGraph` node."""
 
     revision = 0  # at which its rules last changed
-    _is_in_use = False
+    _is_in_use = _checkpoint = False
 
-    def __init__(self, function: Callable[..., Any], inline: bool | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], inline: bool | None = None, checkpoint: bool = False) -> None:
         if not callable(function):
             raise TypeError(f"@ofg.op decorates a function, not {type(function).__name__}.")
         update_wrapper(self, function, updated=())
-        self._function, self._inline = function, inline
+        self._function, self._inline, self._checkpoint = function, inline, checkpoint
         self._name = getattr(function, "__name__", type(function).__name__)
         self._signature = inspect.signature(function)
         if next(iter(self._signature.parameters), None) == "self":
@@ -96,40 +101,44 @@ class TracedOp(HoldsFunctions):
             raise TypeError(f"{self._name}(): {error}") from None
         bound.apply_defaults()
         static = bound.kwargs
-        arguments, literals = self._as_variables(bound.args)
-        from_python = {i: arg for i, arg in enumerate(bound.args) if has_python_value(arg, arguments[i])}
+        leaves, tree = _leaves(bound.args)
+        arguments, literals = self._as_variables(leaves, tree)
+        from_python = {i: arg for i, arg in enumerate(leaves) if has_python_value(arg, arguments[i])}
         key: Any = (
             tuple(argument.type for argument in arguments),
             tuple((position, type(value), value) for position, value in literals.items()),
             tuple((name, self._static_key(name, value)) for name, value in static.items()),
             tuple(from_python),
+            tree,
             pytensor.config.floatX,
         )
         trace = self._traces.get(key)
         if trace is not None and not trace.is_general:
             trace = self._traces.get((key, *map(value_key, from_python.values())))
         if trace is None:
-            trace = self._trace(arguments, from_python, literals, static)
+            trace = self._trace(arguments, tree, from_python, literals, static)
             # A function that makes its own generator must draw anew in each call, as it would inline.
             draws = any(isinstance(root.type, RandomType) for root in graph_inputs(trace.captured))
             if not draws and not self._traces.add(key, trace).is_general:
                 self._traces.add((key, *map(value_key, from_python.values())), trace)
-        return trace.pack(trace.op.make_node(*arguments, *trace.captured).outputs)
+        return trace.result.build(trace.op.make_node(*arguments, *trace.captured).outputs)
 
-    def _as_variables(self, args: Sequence[Any]) -> tuple[list[Variable], dict[int, Any]]:
+    def _as_variables(self, args: Sequence[Any], tree: Tree) -> tuple[list[Variable], dict[int, Any]]:
         """The arguments as variables, and those that the function is given as they are.
 
         A Python number must not widen float32 arithmetic. A float just takes the others' dtype. An
         int may be an index or a size, so it stays an int: a literal one wherever int64 would widen, and
         where the parameter's default shows it to be a setting, as in `axis=0`.
         """
-        variables = {i: self._as_variable(i, arg) for i, arg in enumerate(args) if type(arg) is not float}
+        places = [position for position, child in enumerate(tree.children) for _ in range(child.size)]
+        variables = {i: self._as_variable(places[i], arg) for i, arg in enumerate(args) if type(arg) is not float}
         floats = [dtype for dtype in map(dtype_of, variables.values()) if dtype in float_dtypes]
         dtype = np.result_type(*floats).name if floats else pytensor.config.floatX
         literals = {
             i: arg
             for i, arg in enumerate(args)
-            if isinstance(arg, bool | str | None) or (type(arg) is int and (dtype != "float64" or self._is_setting(i)))
+            if isinstance(arg, bool | str | None)
+            or (type(arg) is int and (dtype != "float64" or self._is_setting(places[i])))
         }
         variables |= {i: pt.constant(arg, dtype=dtype) for i, arg in enumerate(args) if type(arg) is float}
         return [variables[i] for i in range(len(args))], literals
@@ -170,6 +179,7 @@ class TracedOp(HoldsFunctions):
     def _trace(
         self,
         arguments: list[Variable],
+        tree: Tree,
         from_python: dict[int, Any],
         literals: dict[int, Any],
         static: Mapping[str, Any],
@@ -179,40 +189,72 @@ class TracedOp(HoldsFunctions):
             stand_in(x, from_python[i], watch) if i in from_python and i not in literals else placeholder(x)
             for i, x in enumerate(arguments)
         ]
-        for variable, parameter in zip(inputs, self._signature.parameters.values(), strict=False):
+        given = tree.build(literals.get(i, variable) for i, variable in enumerate(inputs))
+        unnamed = iter(inputs)
+        for child, parameter in zip(tree.children, self._signature.parameters.values(), strict=False):
             if parameter.kind is parameter.VAR_POSITIONAL:
                 break
-            variable.name = parameter.name
+            for variable, path in zip(islice(unnamed, child.size), child.paths, strict=True):
+                variable.name = parameter.name + path
         try:
-            result = self._function(*(literals.get(i, variable) for i, variable in enumerate(inputs)), **static)
+            result = self._function(*given, **static)
         except TypeError as error:
             error.add_note(
                 f"@ofg.op called {self._name}() with symbolic variables for its positional arguments. Make a "
                 "setting, such as an axis or a count, keyword-only, and choose by value with ofg.piecewise."
             )
             raise
-        outputs, pack = unpack_result(result)
+        outputs, structure = flatten(result)
         if not outputs or not all(isinstance(output, Variable) for output in outputs):
-            raise TypeError(f"{self._name}() must return a PyTensor variable or a tuple of them, got {result!r}.")
+            raise TypeError(
+                f"{self._name}() must return a PyTensor variable, or tuples, lists or dicts of them, got {result!r}."
+            )
+        outputs = lowered(outputs, inputs)
         captured = captured_variables(inputs, outputs)
-        op = OpFromGraph([*inputs, *captured], outputs, inline=self._inline, name=self._name)
-        tracer = _Tracer(self, static, tuple(from_python))
-        op = op.redefined(Definition(op.body, tracer.rules(), n_captured=len(captured)))
+        outputs = with_next_generators(outputs, [*inputs, *captured])
+        op = OpFromGraph(
+            [*inputs, *captured], outputs, inline=self._inline, name=self._name, checkpoint=self._checkpoint
+        )
+        # A rule gets a list, with an entry for each item of a result that is a list or a tuple.
+        entries = structure.children if isinstance(result, list | tuple) else (structure,)
+        tracer = _Tracer(self, static, tuple(from_python), (tree, Tree(list, children=entries)))
+        op = op.redefined(replace(op.definition, rules=tracer.rules(), n_captured=len(captured)))
         op.traced_from, op.tracer = self._token, tracer
-        return _Trace(op, captured, pack, is_general=not watch.has_looked)
+        return _Trace(op, captured, structure, is_general=not watch.has_looked)
 
     def __repr__(self) -> str:
         return f"<ofg.op {self._name}{self._signature}>"
 
 
+def _leaves(args: Sequence[Any]) -> tuple[list[Any], Tree]:
+    parts = [flatten(argument, _is_array) for argument in args]
+    return [leaf for leaves, _ in parts for leaf in leaves], Tree(list, children=tuple(tree for _, tree in parts))
+
+
+def _is_array(value: Any) -> bool:
+    """Whether a list or a tuple is the way to write one array: it holds only numbers, in rows of one length."""
+
+    def shape(part: Any) -> tuple[int, ...] | None:
+        if isinstance(part, Number | np.generic | np.ndarray):
+            return np.shape(part)
+        rows = set(map(shape, part)) if type(part) in (list, tuple) else {None}
+        return None if len(rows) > 1 or None in rows else (len(part), *next(iter(rows), ()))  # type: ignore[misc]
+
+    return shape(value) is not None
+
+
 @overload
-def op(function: Callable[..., Any], /, *, inline: bool | None = None) -> TracedOp: ...
+def op(function: Callable[..., Any], /, *, inline: bool | None = None, checkpoint: bool = False) -> TracedOp: ...
 @overload
-def op(*, inline: bool | None = None) -> Callable[[Callable[..., Any]], TracedOp]: ...
-def op(function: Any = None, /, *, inline: bool | None = None) -> Any:
+def op(*, inline: bool | None = None, checkpoint: bool = False) -> Callable[[Callable[..., Any]], TracedOp]: ...
+def op(function: Any = None, /, *, inline: bool | None = None, checkpoint: bool = False) -> Any:
     """Turn a function of PyTensor variables into an op that takes any dtype, rank and static shape.
 
-    Positional arguments are the op's inputs, and keyword-only arguments are static. The function returns
-    a variable or a tuple of them. `inline` is as for `OpFromGraph`.
+    Positional arguments are the op's inputs, and keyword-only arguments are static. The arguments and the result
+    may be nested lists, tuples and dicts. `inline` and `checkpoint` are as for `OpFromGraph`.
     """
-    return partial(TracedOp, inline=inline) if function is None else TracedOp(function, inline)
+    return (
+        partial(TracedOp, inline=inline, checkpoint=checkpoint)
+        if function is None
+        else TracedOp(function, inline, checkpoint)
+    )

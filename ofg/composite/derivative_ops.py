@@ -7,22 +7,28 @@ from typing import Any
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from ofg.autodiff.checkpoints import recomputed
 from ofg.autodiff.links import disconnected, is_live
+from ofg.autodiff.reverse import Shared
 from ofg.autodiff.rules import Mode
 from ofg.composite.read_outputs import relink_outputs
+from ofg.graph.generators import with_next_generators
 from ofg.graph.rebuilding import captured_variables
 
 
 class DerivativeCall:
     """A derivative of `parent` as an op of its own, which takes only the arguments that it uses."""
 
-    def __init__(self, parent: Any, mode: Mode, live: int, op_class: type) -> None:
+    def __init__(self, parent: Any, mode: Mode, live: int, shared: Shared, op_class: type) -> None:
         derivatives = parent.derivatives
-        seeds, self.terms = derivatives.build(mode, live)
+        seeds, self.terms = derivatives.build(mode, live, shared)
         self.targets = [target for target, term in self.terms.items() if is_live(term)]
         if not self.targets:
             return
         results = relink_outputs(parent, derivatives, [self.terms[target] for target in self.targets], op_class)
+        if parent.definition.checkpoint and mode is Mode.REVERSE:
+            results = recomputed(results, derivatives.inputs, seeds)
+        results = with_next_generators(results)
         primals = [*derivatives.inputs, *derivatives.outputs]
         slots = [*primals, *seeds]
         tied = len(parent.definition.rules) == len(Mode)
@@ -46,7 +52,7 @@ class DerivativeCall:
         if not self.targets:
             return self.terms
         results = self.op.make_node(*(arguments[slot] for slot in self.slots), *self.captured).outputs
-        return self.terms | dict(zip(self.targets, results, strict=True))
+        return self.terms | dict(zip(self.targets, results, strict=False))
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,6 @@ class _OtherRule:
         n_inputs, n_outputs = len(self.parent.input_types), len(self.parent.output_types)
         inputs, outputs = arguments[:n_inputs], arguments[n_inputs : n_inputs + n_outputs]
         seeds = [disconnected()] * self.mode.sides(n_inputs, n_outputs)[0]
-        for position, term in zip(self.seed_positions, terms, strict=True):
+        for position, term in zip(self.seed_positions, terms, strict=False):
             seeds[position] = term
         return self.parent.derivative(self.mode, inputs, outputs, seeds)[self.target]

@@ -5,25 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
-from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import DimShuffle
 
 from ofg.composite.batching import batched_node, core_for
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import copy_node, placeholder, rebuild_node
 from ofg.graph.vectorizing import batch_rank
-
-
-def is_elementwise_op(op: Op) -> bool:
-    if isinstance(op, StockOpFromGraph):
-        return all(map(is_elementwise_op, {node.op for node in op.fgraph.apply_nodes}))
-    return isinstance(op, Elemwise | ViewOp | CheckAndRaise) or (
-        isinstance(op, DimShuffle) and bool(op.is_left_expand_dims)
-    )
 
 
 def node_at_higher_rank(op: Any, arguments: Sequence[Variable]) -> Apply:

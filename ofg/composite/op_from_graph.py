@@ -17,13 +17,15 @@ from ofg import compat
 from ofg.autodiff import revisions
 from ofg.autodiff.derivatives import Definition, Derivatives
 from ofg.autodiff.links import Links, Table, keep_terms, mask_of
+from ofg.autodiff.overlap import overlaps
+from ofg.autodiff.reverse import Shared
 from ofg.autodiff.rules import Mode, Rule
 from ofg.composite.batching import batched_derivative, definition_with_core, vectorize
 from ofg.composite.derivative_ops import DerivativeCall
-from ofg.composite.elementwise import is_elementwise_op, node_at_higher_rank
+from ofg.composite.elementwise import node_at_higher_rank
 from ofg.composite.renewal import Renewal
 from ofg.graph.body import Body, HasBody
-from ofg.graph.rebuilding import cast_term, dtype_of, is_zeros, placeholder, rebuild_node
+from ofg.graph.rebuilding import cast_term, dtype_of, is_elementwise_op, is_zeros, placeholder, rebuild_node
 from ofg.graph.retyping import adapt_argument, retype, shapes_follow_values
 from ofg.pickling import HoldsFunctions
 
@@ -63,6 +65,8 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         `connection_pattern[i][j]` is false if no derivative may pass between input i and output j.
     name
         For printing.
+    checkpoint
+        If true, the pullback keeps only the inputs, and computes the body again.
     **stock_arguments
         The other arguments of PyTensor's `OpFromGraph`, such as `lop_overrides`.
     """
@@ -86,6 +90,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         pushforward: Any = None,
         connection_pattern: Sequence[Sequence[bool]] | None = None,
         name: str | None = None,
+        checkpoint: bool = False,
         **stock_arguments: Any,
     ) -> None:
         for noun, variables in (("inputs", inputs), ("outputs", outputs)):
@@ -95,6 +100,8 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             raise ValueError("An op needs at least one output.")
         if not isinstance(inline, bool | None):
             raise TypeError(f"inline must be True, False or None, not {inline!r}.")
+        if not isinstance(checkpoint, bool):
+            raise TypeError(f"checkpoint must be True or False, not {checkpoint!r}.")
         prebuilt = stock_arguments.pop("fgraph", None)
         body = Body(inputs, outputs) if prebuilt is None else _body_of(prebuilt)
         super().__init__(
@@ -119,13 +126,15 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
                 rules[mode].check_entries(len(mode.sides(inputs, outputs)[1]))
         self._revision = revisions.latest()
         self.input_names = [variable.name for variable in inputs]
-        self._define(Definition(body, rules, _declared_masks(connection_pattern, len(inputs), len(outputs))))
+        declared = _declared_masks(connection_pattern, len(inputs), len(outputs))
+        self._define(Definition(body, rules, declared, checkpoint=checkpoint))
 
     def _define(self, definition: Definition) -> None:
         self.definition, self.body = definition, definition.body
         self.input_types = [variable.type for variable in self.body.inputs]
         self.output_types = [variable.type for variable in self.body.outputs]
-        self.is_plain = not (definition.rules or definition.declared or definition.core or self.has_own_derivatives)
+        is_special = definition.rules or definition.declared or definition.core or definition.checkpoint
+        self.is_plain = not (is_special or self.has_own_derivatives)
         # Stock inlines on this flag even before a gradient is taken, which would lose the rules.
         self.is_inline = self.is_plain and self.inlining is Inlining.ALWAYS
 
@@ -135,6 +144,11 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         if self.is_rigid or (type(self) is not OpFromGraph and not self.inline):
             return Inlining.OPAQUE
         return Inlining(self.inline)
+
+    @property
+    def is_transparent(self) -> bool:  # type: ignore[override]
+        is_inlined = self.inlining in (Inlining.ALWAYS, Inlining.UNLESS_REPEATED)
+        return self.is_plain and is_inlined and not self.definition.keeps_dtypes
 
     def redefined(self, definition: Definition) -> Self:
         """An op of the same class, name and settings, with another definition."""
@@ -277,14 +291,22 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return self.derivatives.connection_pattern
 
     def pullback(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
+        shared: Shared = None,
     ) -> list[Variable]:
-        return self.derivative(Mode.REVERSE, inputs, outputs, cotangents)
+        return self.derivative(Mode.REVERSE, inputs, outputs, cotangents, shared)
 
     def pushforward(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], tangents: Sequence[Variable]
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        tangents: Sequence[Variable],
+        shared: Shared = None,
     ) -> list[Variable]:
-        return self.derivative(Mode.FORWARD, inputs, outputs, self._without_unasked(tangents))
+        return self.derivative(Mode.FORWARD, inputs, outputs, self._without_unasked(tangents), shared)
 
     def _without_unasked(self, tangents: Sequence[Variable]) -> list[Variable]:
         """Stock's driver gives zeros to inputs that it is not differentiating; they must not meet a null."""
@@ -294,28 +316,38 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         return keep_terms(tangents, ~(has_null.null_mask & mask_of(map(is_zeros, tangents))))
 
     def derivative(
-        self, mode: Mode, inputs: Sequence[Variable], outputs: Sequence[Variable], seeds: Sequence[Variable]
+        self,
+        mode: Mode,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        seeds: Sequence[Variable],
+        shared: Shared = None,
     ) -> list[Variable]:
-        """The pullback or the pushforward, for any mix of live, disconnected and null seeds."""
+        """The pullback or the pushforward, for any mix of live, disconnected and null seeds.
+
+        `shared` says which inputs may move together, as for the drivers. By default those with a common root do.
+        """
         primals = mode.sides(inputs, outputs)[0]
         if len(seeds) != len(primals):
             raise ValueError(f"The {mode} of {self} needs {len(primals)} term(s), got {len(seeds)}.")
         if self.definition.core:
-            return batched_derivative(self.definition.core, mode, inputs, outputs, seeds)
+            return batched_derivative(self.definition.core, mode, inputs, outputs, seeds, shared)
         state = Links.of(seeds)
         decided = [links.outcome(state) for links in self.derivatives.by_target[mode]]
         computed = {}
         if None in decided:
             seeds = [cast_term(seed, primal) for seed, primal in zip(seeds, primals, strict=True)]
-            computed = self._derivative_call(mode, state.live_mask)([*inputs, *outputs, *seeds])
+            computed = self._derivative_call(mode, state.live_mask, overlaps(self, inputs, shared))(
+                [*inputs, *outputs, *seeds]
+            )
         return [computed[target] if term is None else term for target, term in enumerate(decided)]
 
-    def _derivative_call(self, mode: Mode, live: int) -> DerivativeCall:
+    def _derivative_call(self, mode: Mode, live: int, shared: Shared) -> DerivativeCall:
         if self.derivatives.is_transposing(mode):  # this is the body's derivative, which no other caller may get
-            return DerivativeCall(self, mode, live, OpFromGraph)
-        if (mode, live) not in (calls := self.derivatives.calls):
-            calls.setdefault((mode, live), DerivativeCall(self, mode, live, OpFromGraph))
-        return calls[mode, live]
+            return DerivativeCall(self, mode, live, shared, OpFromGraph)
+        if (key := (mode, live, shared)) not in (calls := self.derivatives.calls):
+            calls.setdefault(key, DerivativeCall(self, mode, live, shared, OpFromGraph))
+        return calls[key]
 
 
 def _body_of(fgraph: FunctionGraph | FrozenFunctionGraph) -> Body:

@@ -1,16 +1,13 @@
-"""What `@op` and `to_torch` share: a bounded store of traces, and the form of a traced function's result."""
+"""A bounded store of traces, for `@op` and `to_torch`."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from collections.abc import Hashable
 from threading import Lock
 from typing import Any
 
 from ofg.autodiff import revisions
 
 _MAX_TRACES = 128
-
-type Pack = Callable[[Sequence[Any]], Any]
 
 
 class Traces[T]:
@@ -44,10 +41,3 @@ class Traces[T]:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Traces, ()
-
-
-def unpack_result(result: Any) -> tuple[list[Any], Pack]:
-    """A function's outputs, and what gives others the same form: one alone, a list, a tuple or a named tuple."""
-    if isinstance(result, list | tuple):
-        return list(result), getattr(result, "_make", type(result))
-    return [result], itemgetter(0)

@@ -39,6 +39,11 @@ class Body:
         used = dict.fromkeys([*(variable for node in self.nodes for variable in node.inputs), *self.outputs])
         return {variable: constant_key(variable) for variable in used if isinstance(variable, Constant)}
 
+    @cached_property
+    def size(self) -> int:
+        """In nodes, with each op within it written out."""
+        return sum(node.op.body.size if isinstance(node.op, HasBody) else 1 for node in self.nodes)
+
     def freeze(self) -> FrozenFunctionGraph:
         """The body in the form that PyTensor's linkers read."""
         exact: dict[Variable, Variable] = {
@@ -86,6 +91,7 @@ class HasBody:
 
     body: Body
     is_plain: bool  # whether writing the body out in its place changes no derivative
+    is_transparent: bool  # whether the drivers may also differentiate that in its place
 
     @property
     def has_own_derivatives(self) -> bool:

@@ -8,6 +8,8 @@ from pytensor.graph.traversal import toposort
 from ofg.graph.body import HasBody
 from ofg.graph.rebuilding import copy_if_changed, copy_node, op_key, replay
 
+MANY_CALLS = 32  # of one op in a graph, from which writing them out costs more than it gains
+
 
 class Expander:
     """Opens the ops that `should_open` picks, at any depth.

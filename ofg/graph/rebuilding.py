@@ -8,11 +8,13 @@ from typing import Any, cast
 
 import numpy as np
 import pytensor
+from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 from pytensor.compile.builders import SymbolicOp
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, second
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -38,6 +40,14 @@ def core_op(node: Apply) -> Any:
 
 def is_stock(op: Any) -> bool:
     return type(op).__module__.startswith("pytensor.")
+
+
+def is_elementwise_op(op: Any) -> bool:
+    if isinstance(op, StockOpFromGraph):
+        return all(map(is_elementwise_op, {node.op for node in op.fgraph.apply_nodes}))
+    return isinstance(op, Elemwise | ViewOp | CheckAndRaise) or (
+        isinstance(op, DimShuffle) and bool(op.is_left_expand_dims)
+    )
 
 
 def op_key(op: Any) -> Hashable:
@@ -150,6 +160,21 @@ def substitute(
 ) -> list[Variable]:
     """Replace variables, sharing every unaffected node and looking no further up than `stop`."""
     return replay(toposort(outputs, [*replacements, *stop]), outputs, replacements, copy_if_changed)
+
+
+def merged_into(outputs: Sequence[Variable], originals: Sequence[Variable]) -> list[Variable]:
+    """The outputs, using the nodes below `originals` wherever they would compute the same again."""
+
+    def key(node: Apply, inputs: Sequence[Variable]) -> Hashable:
+        return op_key(node.op), *(constant_key(v) if isinstance(v, Constant) else v for v in inputs)
+
+    known = {key(node, node.inputs): node.outputs for node in toposort(originals)}
+    return replay(
+        toposort(outputs, [variable for own in known.values() for variable in own]),
+        outputs,
+        {},
+        lambda node, inputs: known.get(key(node, inputs)) or copy_if_changed(node, inputs),
+    )
 
 
 def replace_outputs(fgraph: FunctionGraph, outputs: Sequence[Variable], reason: str) -> None:

@@ -18,9 +18,9 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from ofg.composite.op_from_graph import Inlining, OpFromGraph
 from ofg.graph.body import Body
+from ofg.graph.expansion import MANY_CALLS
 from ofg.graph.rebuilding import core_op, fill_value
 
-MANY_CALLS = 32
 _CENTRES = (ps.Log, ps.Log1p, ps.Log1mexp, ps.Log2, ps.Log10, ps.TrueDiv, ps.Reciprocal, special.XLogY)
 # A rewrite may end at one of these, but does not look past it.
 _ENDS = (ps.Exp, ps.Expm1, ps.Sigmoid, ps.Softplus, ps.Tanh, ps.Sin, ps.Cos, ps.Erf, ps.Erfc, special.Softmax)

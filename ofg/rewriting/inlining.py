@@ -21,10 +21,9 @@ from ofg.rewriting.inline_policy import repeated_ops, safe_to_keep
 from ofg.rewriting.positions import register_pass
 
 
-def _holds_ofg_op(fgraph: AbstractFunctionGraph) -> bool:
+def holds_ofg_op(fgraph: AbstractFunctionGraph) -> bool:
     return any(
-        isinstance(node.op, OpFromGraph)
-        or ((inner := compat.inner_graph(node.op)) is not None and _holds_ofg_op(inner))
+        isinstance(node.op, OpFromGraph) or ((inner := compat.inner_graph(node.op)) is not None and holds_ofg_op(inner))
         for node in fgraph.apply_nodes
     )
 
@@ -38,7 +37,7 @@ class _Inliner(Expander):
 
     def keep(self, node: Apply, inputs: list[Variable], in_body: bool = False) -> Sequence[Variable]:
         inner = None if isinstance(node.op, OpFromGraph) else compat.inner_graph(node.op)
-        if inner is None or not _holds_ofg_op(inner):
+        if inner is None or not holds_ofg_op(inner):
             return super().keep(node, inputs, in_body)
         fgraph = inner.unfreeze()
         _open_ops(fgraph)
@@ -83,7 +82,7 @@ def _note_ops(state: compilation.Compilation, fgraph: FunctionGraph) -> None:
 
 class InlineOps(GraphRewriter):
     def apply(self, fgraph: FunctionGraph) -> None:
-        if _holds_ofg_op(fgraph):
+        if holds_ofg_op(fgraph):
             _note_ops(compilation.begin(fgraph), fgraph)
             _open_ops(fgraph)
         elif is_enabled():

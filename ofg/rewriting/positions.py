@@ -1,7 +1,8 @@
 """The order of ofg's compiler passes among PyTensor's, and the reason for each place.
 
-Two passes have no position, as they take turns with stock's rewrites: `call_masks` is part of canonicalize, and
-`scattered_sums` of specialize, which PyMC runs only after it has taken its gradient.
+Three passes have no position, as they take turns with stock's rewrites: `call_masks` is part of canonicalize,
+`ofg_mark_cost` of stabilize, which is the last that PyMC runs before it takes its gradient, and `scattered_sums` of
+specialize.
 """
 
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from pytensor.compile.mode import optdb
 
 POSITIONS = {
+    "ofg_unmark_cost": -0.05,  # first, as the mark is only for `grad`
+    "ofg_jax_source": -0.04,  # while the graph still has all its rules
     "ofg_observed_data": -0.03,  # before PyMC inlines its random variables
     "ofg_inline": -0.02,  # before any stabilizing rewrite; it marks the function for the passes that follow
     "ofg_choose_rows": -0.015,  # once the linker is known, and before stock's inlining

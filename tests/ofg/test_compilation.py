@@ -71,7 +71,7 @@ def test_a_gradient_alone_does_not_compute_the_value(inline):
 
 def test_an_inlined_op_does_the_work_of_its_body():
     def formula(x, y):
-        return (pt.log1p(pt.exp(x * y)) / y).sum()
+        return (pt.log1p(pt.exp(x + y)) / y).sum()
 
     first, second = (
         compile_graph([x, y], [cost, *grad(cost, [x, y])], REWRITTEN.excluding("fusion", "inplace")).maker.fgraph

@@ -90,8 +90,12 @@ class OperandTable:
 
         counts = [MutableInt(code, 0) for _ in extents]
         with code.loop(n_operands) as operand:
-            for count, stride in zip(counts, self.strides(operand), strict=True):
-                count.set(count.get() + code.select(stride == code.read(self.row(operand), 1), 1, 0))
+            # An operand that is broadcast, as a row's total is, suits either axis, and only breaks ties.
+            strides, weight = self.strides(operand), n_operands
+            for stride, extent in zip(strides, self.extents(), strict=True):
+                weight = code.select((stride == 0) & (extent > 1), 1, weight)
+            for count, stride in zip(counts, strides, strict=True):
+                count.set(count.get() + code.select(stride == code.read(self.row(operand), 1), weight, 0))
         scores = (
             _score(code, extent, count.get(), tuning) for extent, count in zip(self.extents(), counts, strict=True)
         )

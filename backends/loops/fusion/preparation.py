@@ -11,19 +11,22 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
 from ofg import compat
+from ofg.autodiff.checkpoints import After
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import MAX_CALL, expanded_size, refusal
 from ofg.backends.loops.rewriting.quotients import share_quotients
 from ofg.backends.loops.rewriting.reductions import remove_intermediates
 from ofg.backends.loops.rewriting.scans import merge_batches, take_back_outer_products
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
+from ofg.graph.expansion import MANY_CALLS
 from ofg.graph.rebuilding import copy_if_changed, core_op, is_stock, rebuild_node, replace_outputs, replay
 from ofg.rewriting import compilation
-from ofg.rewriting.inline_policy import MANY_CALLS
 
 
 def reason_to_leave(node: Apply, n_calls: int = 1) -> str | None:
     """Why a region does not take this node of a function's own graph, which has so many kept calls."""
+    if isinstance(node.op, After):
+        return "it starts the recomputation of a checkpoint, and a kernel frees its memory only at its end"
     # Numba's time grows faster than the number of calls.
     if isinstance(node.op, compat.FinalizedOpFromGraph) and n_calls < MANY_CALLS:
         return "it is a call that is kept, whose body is compiled once for all its uses"

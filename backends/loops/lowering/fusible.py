@@ -49,6 +49,7 @@ from pytensor.tensor.type import DenseTensorType, discrete_dtypes, float_dtypes
 from pytensor.tensor.type_other import NoneTypeT
 
 from ofg import compat
+from ofg.autodiff.checkpoints import After
 from ofg.backends.loops.ir.op_traits import dtypes_of, has_hidden_state, has_vector_form
 from ofg.backends.loops.ir.plan import Combine
 from ofg.gradients.rewriting.inc_views import IncViews, Scatter, operands_by_write
@@ -228,6 +229,7 @@ _PLAIN = (
     ARange,
     Eye,
     DeepCopyOp,
+    After,
     Argmax,
     CumOp,
     Dot,

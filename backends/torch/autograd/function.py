@@ -16,8 +16,9 @@ from torch import Tensor
 from ofg.autodiff import revisions
 from ofg.backends.torch.autograd.nodes import apply
 from ofg.backends.torch.autograd.programs import Program
-from ofg.composite.trace_cache import Pack, Traces, unpack_result
+from ofg.composite.trace_cache import Traces
 from ofg.graph.python_values import guard
+from ofg.graph.trees import Tree, flatten
 from ofg.pickling import HoldsFunctions
 
 _DTYPES = {
@@ -35,7 +36,7 @@ class TorchFunction(HoldsFunctions):
             raise TypeError(f"to_torch takes an op or a function, not {type(function).__name__}.")
         self._function, self._token = function, uuid4().hex
         self._name = getattr(function, "__name__", None) or str(function)
-        self._traces = Traces[tuple[Program, Pack]]()
+        self._traces = Traces[tuple[Program, Tree]]()
         _functions[self._token] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,11 +68,11 @@ class TorchFunction(HoldsFunctions):
                 args[position] = x = self._static(x)
                 key.append((x, repr(x)))
         trace = self._traces.get(tuple(key))
-        program, pack = trace or self._traces.add(tuple(key), self._trace(args, numbers, kwargs))
+        program, tree = trace or self._traces.add(tuple(key), self._trace(args, numbers, kwargs))
         results = apply(program, self._on_one_device(tensors))
         if torch.bfloat16 in dtypes and sum(dtype.is_floating_point for dtype in dtypes) == 1:
             results = tuple(_recast(x, torch.float32, torch.bfloat16) for x in results)
-        return pack(results)
+        return tree.build(results)
 
     def _static(self, value: Any) -> Hashable:
         if isinstance(value, torch.SymInt | torch.SymFloat):
@@ -102,7 +103,7 @@ class TorchFunction(HoldsFunctions):
         # As in Torch, an axis of length 1 broadcasts.
         return TensorType(_DTYPES[tensor.dtype], [1 if length == 1 else None for length in tensor.shape])()
 
-    def _trace(self, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> tuple[Program, Pack]:
+    def _trace(self, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> tuple[Program, Tree]:
         inputs = {position: self._variable(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         for position in numbers:
             refusal = f"Argument {position} of {self._name} is a float, and so an input that Python cannot compare"
@@ -115,14 +116,14 @@ class TorchFunction(HoldsFunctions):
                 "and pass each Torch tensor that it uses, parameters included, as an argument."
             )
             raise
-        outputs, pack = unpack_result(result)
+        outputs, tree = flatten(result)
         types: list[Any] = [getattr(output, "type", None) for output in outputs]
         if not outputs or not all(isinstance(t, DenseTensorType) and t.dtype in _DTYPES.values() for t in types):
-            raise TypeError(f"{self._name} must return a real PyTensor tensor or a tuple of them, got {result!r}.")
+            raise TypeError(f"{self._name} must return a real PyTensor tensor, or containers of them, got {result!r}.")
         for root in graph_inputs(outputs):
             if not isinstance(root, Constant) and root not in inputs.values():
                 raise ValueError(f"{self._name} depends on {root}, which is not among its arguments. Make it one.")
-        return Program(list(inputs.values()), outputs), pack
+        return Program(list(inputs.values()), outputs), tree
 
     def __getstate__(self) -> tuple[Callable[..., Any]]:
         return (self._function,)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Variable
@@ -9,6 +10,9 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.math import Max
 from pytensor.tensor.special import LogSoftmax, Softmax
+from pytensor.tensor.type import float_dtypes
+
+from ofg.gradients.softmax import Weights
 
 
 @node_rewriter([Softmax])
@@ -19,6 +23,16 @@ def share_softmax(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
         if isinstance(sibling.op, Max):  # of a logsumexp, which is written out by now
             return inline_ofg_node(node)
     return None
+
+
+@node_rewriter([Weights])
+def share_weights(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    x: Any = node.inputs[0]
+    if any(isinstance(sibling.op, Max) for sibling, _ in fgraph.clients[x]) or x.dtype not in float_dtypes:
+        return inline_ofg_node(node)
+    # With nothing to share, Torch's own softmax takes fewer passes.
+    weights = Softmax(axis=node.op.axis)(pt.minimum(x, np.finfo(x.dtype).max))
+    return [pt.switch(pt.eq(x, -np.inf), 0, weights)]
 
 
 @node_rewriter([pt.true_div])

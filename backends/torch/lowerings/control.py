@@ -11,6 +11,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from torch import Tensor
 
+from ofg.autodiff.checkpoints import After
 from ofg.backends.torch.fx.builder import Builder, lower, lowers, pass_inward
 from ofg.backends.torch.fx.checks import require
 from ofg.backends.torch.fx.opaque_ops import Kernel, call_kernel
@@ -37,6 +38,11 @@ def _flag(builder: Builder, condition: Variable) -> Any:
 def _check(builder: Builder, node: Apply, value: Variable, *conditions: Variable) -> Any:
     for condition in conditions:
         require(builder, _flag(builder, condition), node.op.exc_type, node.op.msg)
+    return builder.value(value)
+
+
+@lowers(After)
+def _after(builder: Builder, node: Apply, value: Variable, *_: Variable) -> Any:
     return builder.value(value)
 
 

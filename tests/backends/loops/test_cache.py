@@ -57,7 +57,7 @@ def test_each_target_has_its_own_name(changes):
 def test_a_change_to_any_file_of_the_compiler_changes_the_name(tmp_path, monkeypatch):
     plan, sources = plan_of([x], [pt.exp(x)]), tmp_path / "backends"
     names = [kernel_name(plan, host_target())]
-    ignore = shutil.ignore_patterns("__pycache__", "torch")
+    ignore = shutil.ignore_patterns("__pycache__", "torch", "jax")
     shutil.copytree(ROOT / "backends", sources, ignore=ignore, copy_function=shutil.copyfile)  # Wine lacks the default
     monkeypatch.setattr(cache, "_SOURCES", sources)
     assert kernel_name(plan, host_target()) == names[0]

@@ -36,7 +36,7 @@ def classes_in(outputs):
 
 def test_the_graphs_reach_every_lowering_but_these():
     made_by_rewrites = {"BatchedDot", "DeepCopyOp", "LazyIfElse", "LoweredByOfg", "Shape_i", "SLogDet"}
-    others = {"BlockDiagonal", "CpuContiguous", "Eigvalsh", "Expm", "FillDiagonalOffset"}
+    others = {"After", "BlockDiagonal", "CpuContiguous", "Eigvalsh", "Expm", "FillDiagonalOffset"}
     others |= {"MatrixPinv", "PermuteRowElements", "QR"}
     reached = {kind for body in GRAPHS.values() for kind in classes_in(build(body)[1])}
     assert {kind.__name__ for kind in tables.LOWERINGS.keys() - reached} == made_by_rewrites | others

@@ -81,7 +81,7 @@ def test_costly_results_are_shared():
         return sum(node.target in targets for node in module_of([x, y, a], [cost, *grad(cost, [x, a])]).graph.nodes)
 
     assert count(ofg.logsumexp(x * a), torch.exp, torch.softmax) == 1
-    assert count((ofg.log_softmax(x * a) * y).sum(), torch.log_softmax, torch.softmax) == 1
+    assert count((ofg.log_softmax(x * a) * y).sum(), torch.exp, torch.softmax) == 1
     assert count((((1 - a - a * x) / y) ** 2).sum(), torch.div) == 2
 
 

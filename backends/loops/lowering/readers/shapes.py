@@ -23,6 +23,7 @@ from pytensor.tensor.basic import (
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
+from ofg.autodiff.checkpoints import After
 from ofg.backends.loops.ir import errors, views
 from ofg.backends.loops.ir.dataflow import View
 from ofg.backends.loops.ir.plan import SymInt
@@ -31,7 +32,7 @@ from ofg.backends.loops.lowering.readers.broadcasting import spread
 from ofg.backends.loops.lowering.scope import Scope
 from ofg.backends.loops.lowering.translate import reads
 
-reads(ScalarFromTensor, TensorFromScalar, ViewOp, DeepCopyOp)(lambda scope, node, x: x)
+reads(ScalarFromTensor, TensorFromScalar, ViewOp, DeepCopyOp, After)(lambda scope, node, x, *_: x)
 reads(Shape)(lambda scope, node, x: scope.integers(x.shape))
 reads(Shape_i)(lambda scope, node, x: scope.integers(x.shape[node.op.i]))
 reads(DimShuffle)(lambda scope, node, x: views.shuffled(scope.sizes, x, node.op.new_order))

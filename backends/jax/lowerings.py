@@ -1,4 +1,4 @@
-"""Run PyTensor's ScalarLoop on JAX, which has no lowering for it. The series of the log-space tails are such loops."""
+"""The ops in our graphs that PyTensor cannot lower to JAX. The series of the log-space tails are ScalarLoops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,13 @@ import jax
 import jax.numpy as jnp
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.scalar.loop import ScalarLoop
+
+from ofg.autodiff.checkpoints import After
+
+
+@jax_funcify.register(After)
+def _lower_after(op: After, **kwargs: Any) -> Callable[..., Any]:
+    return lambda *inputs: jax.lax.optimization_barrier(inputs)[0]
 
 
 @jax_funcify.register(ScalarLoop)

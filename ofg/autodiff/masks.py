@@ -1,0 +1,132 @@
+"""Where a term is zero for a reason that does not move with the input. A mask builds its graph only if it is used."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.conditional.op import ifelse
+
+from ofg.graph.rebuilding import fill_value
+
+type Pattern = tuple[bool, ...]  # for each axis, whether it is broadcast
+type Mask = tuple["Condition", ...]  # which holds where any of them does
+
+_MAX_DEPTH = 8  # or a long sum would nest conditions as deep as it has terms
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`test(*operands)`. One that is the same throughout has no axes, and so fits a term of any rank."""
+
+    test: Callable[..., Any]
+    operands: tuple[Any, ...]
+    pattern: Pattern
+    is_branch: bool = False  # of a `switch` or an `ifelse`
+    is_lazy: bool = False  # whether what it rules out is best not computed, as a branch of `ifelse`
+    depth: int = 0  # how deeply it nests other conditions
+
+    @property
+    def is_uniform(self) -> bool:
+        return all(self.pattern)
+
+    def varies_along(self, pattern: Pattern) -> bool:
+        """Whether a variable with this pattern has summed over elements that differ in it."""
+        return not self.is_uniform and any(new and not own for own, new in zip(self.pattern, pattern, strict=True))
+
+    @cached_property
+    def value(self) -> Any:
+        value = self.test(*self.operands)
+        return value.squeeze() if self.is_uniform else value
+
+
+def is_true(x: Any) -> Any:
+    return x.astype("bool")
+
+
+def is_false(x: Any) -> Any:
+    return pt.eq(x, 0)  # not `~x`, which is -2 in a fused loop on the Python linker
+
+
+ALWAYS = Condition(pt.constant, (np.True_,), ())
+_ON_ARRAYS: dict[Any, Any] = {is_true: np.any, is_false: lambda x: not x.all(), pt.isinf: lambda x: np.isinf(x).any()}
+
+
+def where(test: Callable[..., Any], *operands: Any, is_branch: bool = False, is_lazy: bool = False) -> Mask:
+    """An elementwise test, unless constant data show that it holds nowhere."""
+    if test in _ON_ARRAYS and (data := fill_value(operands[0])) is not None and not _ON_ARRAYS[test](data):
+        return ()
+    pattern = tuple(map(all, zip(*(operand.type.broadcastable for operand in operands), strict=True)))
+    return (Condition(test, operands, pattern, is_branch, is_lazy),)
+
+
+def value_of(mask: Mask) -> Any:
+    return reduce(or_, (condition.value for condition in mask))
+
+
+def pattern_of(mask: Mask) -> Pattern:
+    return tuple(map(all, zip(*(c.pattern for c in mask if not c.is_uniform), strict=True)))
+
+
+def either(*masks: Mask) -> Mask:
+    return tuple(dict.fromkeys(condition for mask in masks for condition in mask))
+
+
+def without(mask: Mask, other: Mask) -> Mask:
+    return tuple(condition for condition in mask if condition not in other)
+
+
+def both(first: Mask, second: Mask) -> Mask:
+    """A mask that holds only where both do. It may miss rare pairs, which leaves a NaN and never a wrong number."""
+    rests = without(first, second), without(second, first)
+    found = without(first, rests[0])
+    if not all(condition.is_branch for condition in either(*rests)):
+        # A test of a scalar parameter costs nothing only while it stays apart from tests of each element.
+        return either(found, *(_pair(*(only_uniform(rest, kind) for rest in rests)) for kind in (True, False)))
+    return either(found, _pair(*rests))
+
+
+def only_uniform(mask: Mask, is_uniform: bool = True) -> Mask:
+    return tuple(condition for condition in mask if condition.is_uniform == is_uniform)
+
+
+def _pair(first: Mask, second: Mask) -> Mask:
+    depth = 1 + max((condition.depth for condition in (*first, *second)), default=0)
+    if not first or not second or _are_opposite(first, second) or depth > _MAX_DEPTH:
+        return ()
+    is_branch = all(condition.is_branch for condition in (*first, *second))
+    return (Condition(_and, (first, second), pattern_of(either(first, second)), is_branch, depth=depth),)
+
+
+def _and(first: Mask, second: Mask) -> Any:
+    return value_of(first) & value_of(second)
+
+
+def _are_opposite(first: Mask, second: Mask) -> bool:
+    tests = {condition.test for condition in (*first, *second)}
+    return len(first) == len(second) == 1 and tests == {is_true, is_false} and first[0].operands == second[0].operands
+
+
+def mapped(mask: Mask, function: Callable[[Any], Any], pattern: Pattern) -> Mask:
+    """`function` of the mask's value, which gives a variable of this pattern."""
+    return (Condition(lambda: function(value_of(mask)), (), pattern),) if mask else ()
+
+
+def zeroed(term: Any, mask: Mask, primal: Any) -> Any:
+    if ALWAYS in mask:
+        return primal.zeros_like(dtype=term.dtype)
+    if eager := tuple(condition for condition in mask if not condition.is_lazy):
+        zero = np.zeros((), term.dtype)
+        # Spelled as a switch's own pullback is, so that PyTensor's rewrites merge the two.
+        branches = tuple(c for c in eager if c.test is is_false and c.operands[0].dtype == "bool")
+        if others := without(eager, branches):
+            term = pt.switch(value_of(others), zero, term)
+        for condition in branches:
+            term = pt.switch(replace(condition, test=is_true).value, term, zero)
+    for condition in without(mask, eager):
+        zeros = primal.zeros_like(dtype=term.dtype)
+        term = ifelse(condition.operands[0], *((zeros, term) if condition.test is is_true else (term, zeros)))
+    return term

@@ -1,0 +1,199 @@
+"""What the form of a node says about its slope in each input: where it is flat, and whether it can be infinite."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.conditional.op import IfElse
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.scalar import math as special
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Max, Min, Sum
+from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
+from pytensor.tensor.type import float_dtypes
+
+from ofg import compat
+from ofg.autodiff import masks
+from ofg.autodiff.links import positions
+from ofg.autodiff.masks import Mask, is_false, is_true
+from ofg.graph.rebuilding import core_op, dtype_of, fill_value
+
+# For each variable, a bit for each input that moves it. Two variables with no bit in common are independent.
+type Sources = Mapping[Variable, int]
+
+
+class Hazard(Flag):
+    NONE = 0
+    VARIES = auto()  # the slope is not a constant, so it is NaN wherever an operand is
+    GROWS = auto()  # it can be infinite at an infinite operand
+    SATURATES = auto()  # an infinite operand can give a finite result
+    POLE = auto()  # the result and the slope are infinite at a finite operand
+    ROOT = auto()  # the slope alone is
+    CANCELS = auto()  # at an infinite operand the result can be finite and the slope's formula NaN
+
+
+@dataclass(frozen=True)
+class Slope:
+    """The masks say where the result does not move with the input."""
+
+    hazards: Hazard = Hazard.NONE
+    untaken: Mask = ()
+    zero: Mask = ()
+    infinite: Mask = ()
+
+
+_LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Identity, ps.Cast, ps.Second, ps.Switch)
+_CHOICES = (ps.Maximum, ps.Minimum, ps.Clip)
+_BOUNDED = (*_CHOICES, ps.Abs, ps.Tanh, ps.ArcTan, ps.Erf, ps.Erfc, ps.Sigmoid, ps.Softplus, ps.Sqrt, ps.Log, ps.Log1p)
+_INCOMPLETE = (special.GammaInc, special.GammaIncC, special.BetaInc)
+_KINDS: dict[Hazard, tuple[type, ...]] = {
+    Hazard.SATURATES: (
+        *(ps.Exp, ps.Exp2, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Erfc, ps.Erfcx, ps.Sigmoid, ps.Softplus),
+        *(ps.Log1mexp, ps.Reciprocal, *_CHOICES, *_INCOMPLETE),
+    ),
+    Hazard.CANCELS: (ps.Erfcx, *_INCOMPLETE),
+    Hazard.POLE: (
+        *(ps.Log, ps.Log2, ps.Log10, ps.Log1p, ps.Log1mexp, ps.Reciprocal, ps.ArcTanh, ps.Erfinv, ps.Erfcinv),
+        *(ps.GammaLn, ps.Gamma, ps.Psi),
+    ),
+    Hazard.ROOT: (ps.Sqrt, ps.ArcSin, ps.ArcCos, ps.ArcCosh, ps.ArcTan2, *_INCOMPLETE),
+}
+_SINGULAR_AT_ZERO = (ps.Log, ps.Log2, ps.Log10, ps.Log1p, ps.Reciprocal, ps.Sqrt, ps.GammaLn, ps.Gamma, ps.Psi)
+_SATURATING_OPS = (Softmax, LogSoftmax, LogSumExp, LogAddExp, Max, Min)
+_DEPTH, _WIDTH = 4, 8  # how far to look for the reason that a value is positive, zero or infinite
+
+
+def slope(node: Apply, position: int, sources: Sources) -> Slope:
+    """Of an elementwise node or an `ifelse`."""
+    op, inputs = core_op(node), node.inputs
+    if isinstance(op, ps.Switch | IfElse):
+        test = (is_false, is_true)[position - 1]
+        untaken = masks.where(test, inputs[0], is_branch=True, is_lazy=isinstance(op, IfElse))
+        return Slope(untaken=untaken if position else ())
+    if len(inputs) > _WIDTH:
+        return Slope(hazards(node, position))
+    others, moving = [v for i, v in enumerate(inputs) if i != position], sources.get(inputs[position], 0)
+
+    def witness(test: Any) -> Mask:
+        return masks.either(*(_witness(test, other, moving, sources, _DEPTH) for other in others))
+
+    zero: Mask = ()
+    if isinstance(op, ps.Mul | ps.Pow) or (isinstance(op, ps.TrueDiv) and position):
+        zero = witness(is_false)
+    elif isinstance(op, ps.Maximum | ps.Minimum):
+        zero = masks.where(pt.lt if isinstance(op, ps.Maximum) else pt.gt, inputs[position], *others)
+    elif isinstance(op, ps.Clip) and not position:
+        zero = masks.where(pt.lt, *inputs[:2]) + masks.where(pt.gt, *inputs[::2])
+    infinite = witness(pt.isinf) if isinstance(op, (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, *_INCOMPLETE)) else ()
+    return Slope(hazards(node, position), zero=zero, infinite=infinite)
+
+
+def _witness(test: Any, variable: Any, moving: int, sources: Sources, depth: int) -> Mask:
+    """Where the variable is zero, or infinite, because something independent of `moving` is."""
+    if not sources.get(variable, 0) & moving and not (depth and test is pt.isinf and _is_sum_of_less(variable)):
+        is_never = _is_positive(variable) if test is is_false else dtype_of(variable) not in float_dtypes
+        return () if is_never else masks.where(test, variable)
+    if (node := variable.owner) is None or not depth or len(node.inputs) > _WIDTH:
+        return ()
+    op, through = core_op(node), []
+    if isinstance(op, ps.Mul | ps.Neg | ps.Abs | ps.Sqr | ps.Sqrt | DimShuffle):
+        through = node.inputs
+    elif isinstance(op, ps.TrueDiv) or (isinstance(op, ps.Pow) and _is_positive(node.inputs[1])):
+        through = node.inputs[:1]
+    elif isinstance(op, ps.Add | ps.Sub) and test is not is_false:
+        through = node.inputs
+    mask = masks.either(*(_witness(test, operand, moving, sources, depth - 1) for operand in through))
+    if isinstance(op, DimShuffle) and masks.pattern_of(mask):
+        return masks.mapped(mask, lambda value: value.dimshuffle(op.new_order), variable.type.broadcastable)
+    return mask
+
+
+def _is_sum_of_less(variable: Any) -> bool:
+    """Whether it adds constant data and what is broadcast, so that testing the operands costs less."""
+    if (node := variable.owner) is None or not isinstance(core_op(node), ps.Add | ps.Sub):
+        return False
+    return all(fill_value(v) is not None or v.type.broadcastable != variable.type.broadcastable for v in node.inputs)
+
+
+def _is_positive(variable: Any, or_zero: bool = False, depth: int = _DEPTH) -> bool:
+    """By its form, and but for underflow."""
+    if (data := fill_value(variable)) is not None:
+        return bool((data >= 0 if or_zero else data > 0).all())
+    if (node := variable.owner) is None or not depth:
+        return False
+    op = core_op(node)
+
+    def operands(or_zero: bool) -> list[bool]:
+        return [_is_positive(operand, or_zero, depth - 1) for operand in node.inputs]
+
+    if isinstance(op, ps.Add):
+        return all(operands(True)) and any(operands(or_zero))
+    if isinstance(op, ps.Mul | ps.TrueDiv | ps.Sqrt | ps.Reciprocal | DimShuffle) or (or_zero and isinstance(op, Sum)):
+        return all(operands(or_zero))
+    if isinstance(op, ps.Pow):
+        exponent = fill_value(node.inputs[1])
+        return operands(or_zero)[0] or (or_zero and exponent is not None and not (exponent % 2).any())
+    return isinstance(op, ps.Exp | ps.Sigmoid | ps.Softplus | ps.Cosh) or (or_zero and isinstance(op, ps.Sqr | ps.Abs))
+
+
+def hazards(node: Apply, position: int) -> Hazard:
+    op, operand = core_op(node), node.inputs[position]
+    if isinstance(op, _SATURATING_OPS):
+        return Hazard.VARIES | Hazard.SATURATES
+    if hasattr(op, "fgraph") and compat.inner_graph(op) is not None:
+        return Hazard.VARIES | inner_hazards(op, position)
+    if not isinstance(node.op, Elemwise):
+        return Hazard.VARIES
+    if isinstance(op, _LINEAR):
+        return Hazard.NONE
+    found = Hazard.VARIES | Hazard.GROWS
+    if isinstance(op, ps.Mul) or (isinstance(op, ps.TrueDiv) and not position):
+        factors = [fill_value(other) for i, other in enumerate(node.inputs) if i != position]
+        if all(data is not None and np.isfinite(data).all() and data.all() for data in factors):
+            return Hazard.NONE
+        return found if isinstance(op, ps.Mul) else Hazard.VARIES
+    if isinstance(op, ps.TrueDiv):
+        return found | Hazard.SATURATES | (Hazard.NONE if _is_positive(operand) else Hazard.POLE)
+    if isinstance(op, ps.Pow):
+        exponent = fill_value(node.inputs[1])
+        if exponent is not None and (exponent >= 1).all():
+            return found
+        found |= Hazard.SATURATES | Hazard.CANCELS
+        return found if _is_positive(node.inputs[0]) else found | Hazard.ROOT
+    found = Hazard.VARIES if isinstance(op, _BOUNDED) else found
+    for hazard, kinds in _KINDS.items():
+        found |= hazard if isinstance(op, kinds) else Hazard.NONE
+    is_safe = isinstance(op, _SINGULAR_AT_ZERO) and _is_positive(operand, or_zero=isinstance(op, ps.Log1p))
+    return found & ~(Hazard.POLE | Hazard.ROOT) if is_safe else found
+
+
+_INNER: WeakKeyDictionary[Any, list[Hazard]] = WeakKeyDictionary()
+
+
+def inner_hazards(op: Any, position: int | None = None) -> Hazard:
+    """Those that an input meets in an op's inner graph, or that any does."""
+    graph = getattr(op, "body", None) or op.fgraph
+    if graph not in _INNER:
+        reached: dict[Variable, int] = defaultdict(int, {variable: 1 << i for i, variable in enumerate(graph.inputs)})
+        by_hazard: dict[Hazard, int] = defaultdict(int)
+        for node in toposort(graph.outputs):
+            for i, variable in enumerate(node.inputs):
+                if reached[variable]:
+                    by_hazard[hazards(node, i)] |= reached[variable]
+                    for output in (output for output in node.outputs if dtype_of(output) in float_dtypes):
+                        reached[output] |= reached[variable]
+        found = [Hazard.NONE] * len(graph.inputs)
+        for hazard, mask in by_hazard.items():
+            for i in positions(mask):
+                found[i] |= hazard
+        _INNER[graph] = found
+    # A scan's inputs are not its step's.
+    is_call = position is not None and hasattr(op, "input_types")
+    return _INNER[graph][position] if is_call else Hazard(max(sum({h.value for f in _INNER[graph] for h in f}), 0))  # type: ignore[index]
