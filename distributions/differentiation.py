@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytensor.compile.mode import optdb
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
@@ -47,7 +48,8 @@ class ByOurDrivers(Op):
         value, *roots = inputs
         if not _is_whole(inputs):
             return [cotangents[0], *(disconnected() for _ in roots)]
-        terms = backpropagate([(value, cotangents[0])], roots)
+        parameters = [root for root in roots if not isinstance(root, SharedVariable)]  # which no sampler makes infinite
+        terms = backpropagate([(value, cotangents[0])], roots, finite=parameters)
         return [
             disconnected(),
             *(zero_term(v) if is_disconnected(t) else _marked(t) for v, t in zip(roots, terms, strict=True)),

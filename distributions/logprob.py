@@ -79,7 +79,7 @@ def _if_real(function: Callable[[Any], Any], variable: Any) -> Any:
 def open_random_op(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     # An op on parameters or on valued variables stays closed, and so keeps its rules for the gradient.
     draws = any(isinstance(variable.type, RandomType) for variable in node.inputs)
-    is_random = [check_potential_measurability([variable]) for variable in node.inputs]  # type: ignore[list-item]
+    is_random = [check_potential_measurability([variable]) for variable in node.inputs]
     if not draws and not any(is_random):
         return None
     body = node.op.body_for(node.inputs)

@@ -9,7 +9,6 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.type import float_dtypes
 
 from ofg.autodiff.api import jvp, vjp
-from ofg.autodiff.links import add_terms, is_live
 from ofg.autodiff.patterns import Producer, respells
 from ofg.composite.decorator import op
 from ofg.graph.rebuilding import dtype_of, substitute
@@ -47,10 +46,8 @@ def _higher_orders(inputs: list[Any], tangents: list[Any], *, axis: int) -> Any:
     rows = pt.moveaxis(x, axis, 0)
     products = pytensor.scan(pt.mul, [rows], [pt.ones(tuple(rows.shape)[1:], x.dtype)], return_updates=False)
     slope = vjp(pt.moveaxis(products, 0, axis), x, cotangent)
-    (in_x,) = substitute(
-        [jvp(slope, x, tangents[0], return_disconnected="disconnected")], {x: inputs[0], cotangent: inputs[1]}
-    )
-    return add_terms(in_x, _pulled_back(inputs[0], tangents[1], axis=axis) if is_live(tangents[1]) else tangents[1])
+    term = jvp(slope, [x, cotangent], tangents)
+    return substitute([term], {x: inputs[0], cotangent: inputs[1]})
 
 
 @respells(CumOp)

@@ -9,6 +9,7 @@ from math import nan, prod
 from typing import Any
 
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor.type import float_dtypes
@@ -46,7 +47,8 @@ def implicit(residual: Callable[[Any], Any], solution: Any) -> Any:
     system = OpFromGraph([*unknowns, *parameters], equations, inline=True, name="residual")
     inputs = list(map(placeholder, [*unknowns, *parameters]))
     rule = _Theorem(system, _is_elementwise(unknowns, equations))
-    solved = OpFromGraph(inputs, inputs[: len(values)], inline=True, pushforward=rule, name="implicit")
+    held = [disconnected_grad(value) for value in inputs[: len(values)]]  # so that no order sees the solver
+    solved = OpFromGraph(inputs, held, inline=True, pushforward=rule, name="implicit")
     return tree.build(solved(*values, *parameters, return_list=True))
 
 

@@ -12,7 +12,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, unflatten_index_variables
 
 from ofg import compat
-from ofg.autodiff.patterns import Producer, respells
+from ofg.autodiff.patterns import ACTS_AS, Producer, respells
 from ofg.composite.decorator import op
 from ofg.rewriting import compilation
 from ofg.rewriting.positions import register_pass
@@ -106,6 +106,9 @@ register_pass("ofg_unseal_writes", dfs_rewriter(unseal_write), "minimum_compile"
 def _write_last(x: Any, y: Any, *indices: Any, stock: Any) -> Any:
     """A write in which only the last value for each element lands."""
     return _SealedWrite(stock=stock)(x, y, *indices)
+
+
+ACTS_AS[_write_last] = AdvancedIncSubtensor
 
 
 @_write_last.pullback

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.scalar import math as special
+from pytensor.scalar.math import BetaInc, Erfcx, GammaInc, GammaIncC, Ive, Owens_t
 
 from ofg.autodiff.links import is_live
 from ofg.autodiff.patterns import mends
@@ -25,20 +25,20 @@ def _with_factor(term: Any, cotangent: Any, slope: Any) -> Any:
     return (cotangent * slope).astype(term.dtype)
 
 
-@mends(ps.ArcTan2, special.Erfcx)
+@mends(ps.ArcTan2, Erfcx)
 def _levels_off(op: Any, inputs: list[Any], cotangent: Any, terms: list[Any]) -> list[Any]:
     return _flat_at_infinity(terms, inputs)
 
 
-@mends(special.GammaInc, special.GammaIncC)
+@mends(GammaInc, GammaIncC)
 def _incomplete_gamma(op: Any, inputs: list[Any], cotangent: Any, terms: list[Any]) -> list[Any]:
     k, x = (operand.astype(cotangent.dtype) for operand in inputs)
     density = pt.exp(pt.special.xlogy(k - 1, x) - x - pt.gammaln(k))
-    slope = density if isinstance(op, special.GammaInc) else -density
+    slope = density if isinstance(op, GammaInc) else -density
     return _flat_at_infinity([terms[0], _with_factor(terms[1], cotangent, slope)], inputs)
 
 
-@mends(special.BetaInc)
+@mends(BetaInc)
 def _incomplete_beta(op: Any, inputs: list[Any], cotangent: Any, terms: list[Any]) -> list[Any]:
     a, b, x = (operand.astype(cotangent.dtype) for operand in inputs)
     density = pt.exp(pt.special.xlogy(a - 1, x) + pt.special.xlog1py(b - 1, -x) - pt.special.betaln(a, b))
@@ -46,12 +46,12 @@ def _incomplete_beta(op: Any, inputs: list[Any], cotangent: Any, terms: list[Any
     return _flat_at_infinity([*in_shapes, _with_factor(terms[2], cotangent, density)], inputs[:2])
 
 
-@mends(special.Owens_t)
+@mends(Owens_t)
 def _owens_t(op: Any, inputs: list[Any], cotangent: Any, terms: list[Any]) -> list[Any]:
     return [*_flat_at_infinity(terms[:1], inputs[:1]), *_flat_at_infinity(terms[1:], inputs)]
 
 
-@mends(special.Ive)
+@mends(Ive)
 def _scaled_bessel(op: Any, inputs: list[Any], cotangent: Any, terms: list[Any]) -> list[Any]:
     """`iv` is this times `exp(|x|)`, so at 0 both must take the same slope for their kinks to cancel."""
     v, x = inputs

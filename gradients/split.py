@@ -12,7 +12,7 @@ from pytensor.tensor.basic import MakeVector, Split
 from pytensor.tensor.type import integer_dtypes
 
 from ofg.autodiff.links import disconnected, is_live
-from ofg.autodiff.patterns import Producer, respells
+from ofg.autodiff.patterns import ACTS_AS, Producer, respells
 from ofg.composite.decorator import op
 
 type Known = tuple[int | None, ...]
@@ -71,6 +71,9 @@ def _lengths(sizes: Sequence[Any], known: Known) -> list[Any]:
 def _split(x: Any, *sizes: Any, axis: int, known: Known) -> Any:
     whole = None in known and sizes[0].ndim
     return Split(len(known), axis)(x, sizes[0] if whole else _lengths(sizes, known), return_list=True)
+
+
+ACTS_AS[_split] = Split
 
 
 @_split.pullback

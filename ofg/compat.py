@@ -57,6 +57,11 @@ def unsummed_pullback(node: Apply, cotangent: Variable) -> list[Variable]:
     return op._bgrad(list(node.inputs), node.outputs, [cotangent])
 
 
+def serial_number(variable: Variable) -> int:
+    """It is larger for a variable that was made later."""
+    return int(variable.auto_name.removeprefix("auto_"))
+
+
 def set_active_mode(fgraph: Any, mode: Mode) -> None:
     """Set the mode that later rewrites of this graph, and of its inner graphs, will see."""
     fgraph._compile_mode = mode

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytensor
-from pytensor.compile.mode import Mode
+from pytensor.compile.mode import JAX, Mode
 from pytensor.graph.basic import Apply
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 
 import ofg
@@ -31,6 +32,15 @@ def compile_enabled(inputs, outputs, mode=REWRITTEN):
 
 def evaluate(outputs, values, mode=REWRITTEN):
     return compile_graph(values, outputs, mode)(*values.values())
+
+
+def jaxified(inputs, outputs):
+    """A function for JAX to differentiate, made as PyMC makes one for NumPyro."""
+    from pytensor.link.jax.dispatch import jax_funcify
+
+    fgraph = FunctionGraph(inputs, outputs, clone=True)
+    JAX.optimizer.rewrite(fgraph)
+    return jax_funcify(fgraph)
 
 
 def ops_of(function):

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from pytensor.compile.mode import JAX
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 from pytensor.link.jax.dispatch import jax_funcify
@@ -23,6 +22,7 @@ from ofg import compat
 from ofg.autodiff.api import jvp, vjp
 from ofg.autodiff.reverse import node_table
 from ofg.backends.jax import keep_source
+from ofg.backends.jax.lengths import lowered_with_numbers
 from ofg.backends.jax.linear import LinearMap
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import copy_node, dtype_of, is_elementwise_op, placeholder
@@ -112,9 +112,7 @@ class _Derivatives:
         seeds = list(map(placeholder, primals))
         fgraph = FunctionGraph([*self._inputs, *seeds], product(self._outputs, self._moving, seeds), clone=True)
         keep_source(fgraph)
-        compat.set_active_mode(fgraph, JAX)
-        JAX.optimizer.rewrite(fgraph)
-        return jax_funcify(fgraph)
+        return lowered_with_numbers(fgraph)
 
 
 def _with_a_derivative(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
@@ -134,5 +132,8 @@ def _with_a_derivative(node: Apply, inputs: list[Variable]) -> Sequence[Variable
     def as_tuple(*arguments: Any) -> tuple[Any, ...]:
         return tuple(function(*arguments)) if len(outputs) > 1 else (function(*arguments),)
 
-    types = ([variable.type for variable in side] for side in (inputs, outputs))
-    return JAXOp(*types, as_tuple, name=str(node.op)).make_node(*inputs).outputs
+    return (
+        JAXOp([v.type for v in inputs], [v.type for v in outputs], as_tuple, name=str(node.op))
+        .make_node(*inputs)
+        .outputs
+    )

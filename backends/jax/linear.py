@@ -45,7 +45,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], linear: LinearMap) ->
         given = dict(zip(moving, values, strict=True))
         return _apply(*(given.get(i, operand) for i, operand in enumerate(operands)), linear=linear)
 
-    return linear(*operands), jax.jvp(of_moving, *([side[i] for i in moving] for side in (operands, tangents)))[1]
+    return linear(*operands), jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])[1]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: LinearMap) -> list[Any]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.scalar.loop import ScalarLoop
+from pytensor.scan.op import Scan
 
 from ofg.autodiff.checkpoints import After
 
@@ -14,6 +15,16 @@ from ofg.autodiff.checkpoints import After
 @jax_funcify.register(After)
 def _lower_after(op: After, **kwargs: Any) -> Callable[..., Any]:
     return lambda *inputs: jax.lax.optimization_barrier(inputs)[0]
+
+
+_scan_as_stock_does = jax_funcify.dispatch(Scan)
+
+
+@jax_funcify.register(Scan)
+def _lower_scan(op: Scan, **kwargs: Any) -> Callable[..., Any]:
+    """A batch of scans needs several results as a tuple, and a scan's derivative has several."""
+    scan = _scan_as_stock_does(op, **kwargs)
+    return lambda *inputs: tuple(results) if isinstance(results := scan(*inputs), list) else results
 
 
 @jax_funcify.register(ScalarLoop)

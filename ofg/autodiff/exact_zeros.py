@@ -7,7 +7,8 @@ become *pending*. It is applied as late as can be: before a sum, or an op that m
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -15,25 +16,27 @@ import pytensor.tensor as pt
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector
+from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
-from pytensor.tensor.type import DenseTensorType
+from pytensor.tensor.type import DenseTensorType, float_dtypes
 
 from ofg.autodiff import masks
 from ofg.autodiff.links import add_terms, is_disconnected, is_live
 from ofg.autodiff.masks import ALWAYS, Condition, Mask, both, either, without
+from ofg.autodiff.patterns import kind_of
 from ofg.autodiff.slopes import Hazard, Slope, hazards
-from ofg.graph.rebuilding import is_elementwise_op, zero_term
+from ofg.graph.rebuilding import dtype_of, is_elementwise_op, zero_term
 
+_MASKS = ("pending", "untaken", "zero", "infinite")
 _UNSAFE = Hazard.SATURATES | Hazard.GROWS
 _IDENTITIES = (ViewOp, SpecifyShape, CheckAndRaise)
 # These only move and add elements, so their derivatives take the indicator of a mask to that of the next.
 _REARRANGING = (DimShuffle, Reshape, Sum, Alloc, CumOp)
-_SELECTING = (Subtensor, AdvancedSubtensor, ExtractDiag)  # whose pullback leaves zeros
+_SELECTING = (Subtensor, AdvancedSubtensor, ExtractDiag, Split)  # whose pullback leaves zeros
 _ASSEMBLING = (IncSubtensor, AdvancedIncSubtensor, Join, MakeVector)  # whose pushforward does
 
 
@@ -59,8 +62,8 @@ class Term:
         return self.applied(primal).raw
 
     def only(self, keeps: Callable[[Condition], bool]) -> "Term":
-        kept = (tuple(filter(keeps, mask)) for mask in (self.pending, self.untaken, self.zero, self.infinite))
-        return Term(self.raw, *kept, met=self.met)  # type: ignore[misc]
+        kept: dict[str, Any] = {name: tuple(filter(keeps, getattr(self, name))) for name in _MASKS}
+        return replace(self, **kept)
 
     def with_raw(self, raw: Any) -> "Term":
         return replace(self, raw=raw) if isinstance(raw.type, DenseTensorType) else Term(raw)
@@ -92,6 +95,8 @@ def along(term: Term, raw: Any, slope: Slope, is_forward: bool) -> Term:
     is_singular = Hazard.ROOT in found or (Hazard.POLE in found and (is_forward or Hazard.SATURATES in met))
     met |= Hazard.ROOT if is_singular else Hazard.NONE
     pending = either(pending, term.zero if found & (Hazard.ROOT | Hazard.POLE) else ())
+    # An infinite element that is not selected leaves the result finite. One that is multiplied by zero does not.
+    pending = either(pending, tuple(c for c in term.zero if not c.operands and Hazard.SCALES in found))
     pending = either(pending, slope.zero if Hazard.ROOT in met else ())
     # An infinite limit makes NaN where a slope that grows comes before one that saturates.
     first, second = (Hazard.GROWS, Hazard.SATURATES) if is_forward else (Hazard.SATURATES, Hazard.GROWS)
@@ -126,7 +131,7 @@ def through(
         return [seeds[0].with_raw(raw) for raw in linear([seed.raw for seed in seeds])]
 
     # Conditions without axes that all seeds share go past it as they are.
-    passes = all(isinstance(target.type, DenseTensorType) for target in targets)
+    passes = all(isinstance(target.type, DenseTensorType) for target in targets if dtype_of(target) in float_dtypes)
     candidates = seeds[live[0]].pending if live and passes else ()
     common = tuple(c for c in candidates if c.is_uniform and all(c in seeds[i].pending for i in live))
     seeds = [seed.applied(p, without(seed.pending, common)) for seed, p in zip(seeds, primals, strict=True)]
@@ -142,7 +147,7 @@ def through(
         pattern = target.type.broadcastable
         fits = is_elementwise and all(len(pattern) == primals[i].type.ndim for i in live)
         term = shared.only(lambda c: c.is_uniform or (fits and not c.varies_along(pattern)))  # noqa: B023
-        if isinstance(node.op, (*_REARRANGING, *_SELECTING, *_ASSEMBLING)):
+        if issubclass(kind_of(node.op), (*_REARRANGING, *_SELECTING, *_ASSEMBLING)):
             terms.append(_rearranged(node, replace(term, raw=raw), shared, indicators, position, is_forward))
             continue
         found = Hazard.NONE
@@ -156,14 +161,11 @@ def _shared(seeds: Sequence[Term]) -> Term:
     """What holds for all of these."""
     if not seeds:
         return Term(None)
-    fields = (
-        tuple(c for c in getattr(seeds[0], name) if all(c in getattr(seed, name) for seed in seeds[1:]))
-        for name in ("pending", "untaken", "zero", "infinite")
-    )
-    met = Hazard.NONE
-    for seed in seeds:
-        met |= seed.met
-    return Term(None, *fields, met=met)  # type: ignore[misc]
+    common: dict[str, Any] = {
+        name: tuple(c for c in getattr(seeds[0], name) if all(c in getattr(seed, name) for seed in seeds[1:]))
+        for name in _MASKS
+    }
+    return Term(None, **common, met=reduce(or_, (seed.met for seed in seeds)))
 
 
 def _indicators(linear: Any, primals: Sequence[Any], seeds: Sequence[Term], kinds: Sequence[str]) -> Sequence[Any]:
@@ -190,5 +192,6 @@ def _rearranged(node: Apply, term: Term, shared: Term, indicators: Any, position
     if isinstance(node.op, (DimShuffle, Reshape, Alloc if is_forward else Sum)):
         untaken, infinite = either(term.untaken, image("untaken")), either(term.infinite, image("infinite"))
         return replace(term, untaken=untaken, zero=either(term.zero, image("zero")), infinite=infinite)
-    leaves_zeros = isinstance(node.op, _ASSEMBLING if is_forward else (*_SELECTING, IncSubtensor, AdvancedIncSubtensor))
+    kinds = _ASSEMBLING if is_forward else (*_SELECTING, IncSubtensor, AdvancedIncSubtensor)
+    leaves_zeros = issubclass(kind_of(node.op), kinds)
     return replace(term, zero=either(term.zero, image("untaken", "zero", always=leaves_zeros)))

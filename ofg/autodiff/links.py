@@ -12,6 +12,8 @@ from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph.basic import Variable
 from pytensor.graph.null_type import NullType
 
+from ofg.graph.rebuilding import cast_term, term_placeholder, zero_term
+
 
 def disconnected() -> Variable:
     return Variable(disconnected_type, None)
@@ -44,6 +46,12 @@ def add_terms(total: Any, term: Any) -> Variable:
     if is_null(term) or is_disconnected(total):
         return term
     return total + term
+
+
+def filled_term(term: Any, primal: Variable) -> Any:
+    """The term in the primal's own type, or zeros if there is none."""
+    value = cast_term(term, primal) if is_live(term) else zero_term(primal)
+    return term_placeholder(primal).type.filter_variable(value)
 
 
 def keep_terms(terms: Sequence[Variable], mask: int) -> list[Variable]:

@@ -27,6 +27,8 @@ _RESPELLINGS: dict[type, list[Respelling]] = defaultdict(list)
 STAND_INS: dict[type, Callable[[Any], Any]] = {}
 # For a kind of scalar op, what takes the op, its inputs, a cotangent and stock's terms, and gives the right terms.
 MENDS: dict[type, Mend] = {}
+# For a function of ours, the kind of stock op that moves elements as it does.
+ACTS_AS: dict[Any, type] = {}
 _MAX_OPENED = 200  # nodes
 
 
@@ -51,6 +53,10 @@ def mends(*kinds: type) -> Callable[[Mend], Mend]:
         return mend
 
     return register
+
+
+def kind_of(op: Any) -> type:
+    return next((kind for function, kind in ACTS_AS.items() if function.made(op)), type(op))
 
 
 def is_respelled(op: Any) -> bool:

@@ -29,7 +29,7 @@ from ofg.autodiff.links import (
 )
 from ofg.autodiff.masks import ALWAYS, only_uniform
 from ofg.autodiff.patterns import MENDS, steps
-from ofg.autodiff.slopes import slope
+from ofg.autodiff.slopes import Sources, slope
 from ofg.graph.rebuilding import (
     cast_term,
     dtype_of,
@@ -71,9 +71,14 @@ class Activity:
     """
 
     def __init__(
-        self, outputs: Iterable[Variable], wrt: Sequence[Variable], stop: Iterable[Variable], shared: Shared
+        self,
+        outputs: Iterable[Variable],
+        wrt: Sequence[Variable],
+        stop: Iterable[Variable],
+        shared: Shared,
+        finite: Iterable[Variable] = (),
     ) -> None:
-        self.path, self.sources = list[Apply](), dict[Variable, int]()
+        self.path, self.sources = list[Apply](), Sources(finite)
         for position, variable in enumerate(wrt):
             self.sources[variable] = self.sources.get(variable, 0) | (shared[position] if shared else 1 << position)
         for node in steps(outputs, wrt, stop, opens_calls=True):
@@ -85,6 +90,7 @@ class Activity:
                 self.sources[output] = reduce(
                     or_, (self.sources[node.inputs[i]] for i in moving), self.sources.get(output, 0)
                 )
+            self.sources.note_finite(node)
             self.path += [node] * any(mask for _, mask in links)
 
     def of_inputs(self, node: Apply) -> list[int]:
@@ -96,17 +102,19 @@ def backpropagate(
     wrt: Sequence[Variable],
     stop: Iterable[Variable] = (),
     shared: Shared = None,
+    finite: Iterable[Variable] = (),
 ) -> list[Variable]:
     """The cotangents of `wrt`, given pairs of an output and its cotangent.
 
-    Outputs may repeat or depend on one another. Nothing above `stop` is visited.
+    Outputs may repeat or depend on one another. Nothing above `stop` is visited. Those of `wrt` that are known
+    to be `finite` need no tests for infinity.
     """
     absent = Term(disconnected())
     totals: dict[Variable, Term] = {}
     for output, cotangent in seeds:
         if not is_disconnected(cotangent):
             totals[output] = exact_zeros.add(totals.get(output, absent), Term(cotangent), output)
-    activity = Activity(totals, wrt, stop, shared)
+    activity = Activity(totals, wrt, stop, shared, finite)
     for node in reversed(activity.path):
         terms = _pulled_back(node, [totals.get(output, absent) for output in node.outputs], activity)
         for variable, term in zip(node.inputs, terms, strict=True):

@@ -1,9 +1,11 @@
 """What the form of a node says about its slope in each input: where it is flat, and whether it can be infinite."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import reduce
+from operator import or_
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,9 +15,11 @@ import pytensor.tensor as pt
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.scalar import math as special
+from pytensor.scalar.math import BetaInc, GammaInc, GammaIncC
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Max, Min, Sum
+from pytensor.tensor.math import Max, Min, Prod, Sum
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
 from pytensor.tensor.type import float_dtypes
 
@@ -25,8 +29,24 @@ from ofg.autodiff.links import positions
 from ofg.autodiff.masks import Mask, is_false, is_true
 from ofg.graph.rebuilding import core_op, dtype_of, fill_value
 
-# For each variable, a bit for each input that moves it. Two variables with no bit in common are independent.
-type Sources = Mapping[Variable, int]
+
+class Sources(dict[Variable, int]):
+    """For each variable, a bit for each input that moves it. Two variables with no bit in common are independent."""
+
+    def __init__(self, finite: Iterable[Variable] = ()) -> None:
+        self.finite = set(finite)  # but for overflow
+
+    def note_finite(self, node: Apply) -> None:
+        if not self.finite or not all(map(self.is_finite, node.inputs)):
+            return
+        found = reduce(or_, (hazards(node, i) for i in range(min(len(node.inputs), _WIDTH))))
+        if not found & (Hazard.POLE | Hazard.SCALES) and Hazard.ROOT | Hazard.CANCELS not in found:  # as a power of 0
+            self.finite.update(node.outputs)
+
+    def is_finite(self, variable: Variable) -> bool:
+        if variable in self.finite or _is_integer(variable):
+            return True
+        return (data := fill_value(variable)) is not None and not np.isinf(data).any()
 
 
 class Hazard(Flag):
@@ -36,6 +56,7 @@ class Hazard(Flag):
     SATURATES = auto()  # an infinite operand can give a finite result
     POLE = auto()  # the result and the slope are infinite at a finite operand
     ROOT = auto()  # the slope alone is
+    SCALES = auto()  # they are infinite where a divisor is zero, or a constant factor is infinite
     CANCELS = auto()  # at an infinite operand the result can be finite and the slope's formula NaN
 
 
@@ -52,7 +73,7 @@ class Slope:
 _LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Identity, ps.Cast, ps.Second, ps.Switch)
 _CHOICES = (ps.Maximum, ps.Minimum, ps.Clip)
 _BOUNDED = (*_CHOICES, ps.Abs, ps.Tanh, ps.ArcTan, ps.Erf, ps.Erfc, ps.Sigmoid, ps.Softplus, ps.Sqrt, ps.Log, ps.Log1p)
-_INCOMPLETE = (special.GammaInc, special.GammaIncC, special.BetaInc)
+_INCOMPLETE = (GammaInc, GammaIncC, BetaInc)
 _KINDS: dict[Hazard, tuple[type, ...]] = {
     Hazard.SATURATES: (
         *(ps.Exp, ps.Exp2, ps.Expm1, ps.Tanh, ps.ArcTan, ps.Erf, ps.Erfc, ps.Erfcx, ps.Sigmoid, ps.Softplus),
@@ -98,7 +119,7 @@ def slope(node: Apply, position: int, sources: Sources) -> Slope:
 def _witness(test: Any, variable: Any, moving: int, sources: Sources, depth: int) -> Mask:
     """Where the variable is zero, or infinite, because something independent of `moving` is."""
     if not sources.get(variable, 0) & moving and not (depth and test is pt.isinf and _is_sum_of_less(variable)):
-        is_never = _is_positive(variable) if test is is_false else dtype_of(variable) not in float_dtypes
+        is_never = _is_positive(variable) if test is is_false else sources.is_finite(variable)
         return () if is_never else masks.where(test, variable)
     if (node := variable.owner) is None or not depth or len(node.inputs) > _WIDTH:
         return ()
@@ -115,6 +136,14 @@ def _witness(test: Any, variable: Any, moving: int, sources: Sources, depth: int
     return mask
 
 
+def _is_integer(variable: Variable) -> bool:
+    while (node := variable.owner) is not None and isinstance(core_op(node), ps.Cast | DimShuffle | Subtensor):
+        if dtype_of(variable) not in float_dtypes:
+            break
+        variable = node.inputs[0]
+    return dtype_of(variable) not in float_dtypes
+
+
 def _is_sum_of_less(variable: Any) -> bool:
     """Whether it adds constant data and what is broadcast, so that testing the operands costs less."""
     if (node := variable.owner) is None or not isinstance(core_op(node), ps.Add | ps.Sub):
@@ -122,7 +151,7 @@ def _is_sum_of_less(variable: Any) -> bool:
     return all(fill_value(v) is not None or v.type.broadcastable != variable.type.broadcastable for v in node.inputs)
 
 
-def _is_positive(variable: Any, or_zero: bool = False, depth: int = _DEPTH) -> bool:
+def _is_positive(variable: Any, or_zero: bool = False, depth: int = 2 * _DEPTH) -> bool:
     """By its form, and but for underflow."""
     if (data := fill_value(variable)) is not None:
         return bool((data >= 0 if or_zero else data > 0).all())
@@ -133,6 +162,14 @@ def _is_positive(variable: Any, or_zero: bool = False, depth: int = _DEPTH) -> b
     def operands(or_zero: bool) -> list[bool]:
         return [_is_positive(operand, or_zero, depth - 1) for operand in node.inputs]
 
+    if isinstance(op, Shape | Shape_i):  # where a length is zero, there is no element to get wrong
+        return True
+    if isinstance(op, ps.Cast | Subtensor | Prod):
+        return _is_positive(node.inputs[0], or_zero, depth) and (
+            not isinstance(op, ps.Cast) or variable.dtype in float_dtypes
+        )
+    if isinstance(op, ps.Mul) and or_zero and len(node.inputs) == 2 and len(set(node.inputs)) == 1:
+        return True
     if isinstance(op, ps.Add):
         return all(operands(True)) and any(operands(or_zero))
     if isinstance(op, ps.Mul | ps.TrueDiv | ps.Sqrt | ps.Reciprocal | DimShuffle) or (or_zero and isinstance(op, Sum)):
@@ -158,7 +195,11 @@ def hazards(node: Apply, position: int) -> Hazard:
         factors = [fill_value(other) for i, other in enumerate(node.inputs) if i != position]
         if all(data is not None and np.isfinite(data).all() and data.all() for data in factors):
             return Hazard.NONE
-        return found if isinstance(op, ps.Mul) else Hazard.VARIES
+        if isinstance(op, ps.Mul):
+            return (
+                found | Hazard.SCALES if any(data is not None and np.isinf(data).any() for data in factors) else found
+            )
+        return Hazard.VARIES if _is_positive(node.inputs[1]) else Hazard.VARIES | Hazard.SCALES
     if isinstance(op, ps.TrueDiv):
         return found | Hazard.SATURATES | (Hazard.NONE if _is_positive(operand) else Hazard.POLE)
     if isinstance(op, ps.Pow):
@@ -195,5 +236,6 @@ def inner_hazards(op: Any, position: int | None = None) -> Hazard:
                 found[i] |= hazard
         _INNER[graph] = found
     # A scan's inputs are not its step's.
-    is_call = position is not None and hasattr(op, "input_types")
-    return _INNER[graph][position] if is_call else Hazard(max(sum({h.value for f in _INNER[graph] for h in f}), 0))  # type: ignore[index]
+    if position is None or not hasattr(op, "input_types"):
+        return reduce(or_, _INNER[graph], Hazard.NONE)
+    return _INNER[graph][position]

@@ -12,22 +12,27 @@ from uuid import uuid4
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.type import float_dtypes
+from pytensor.tensor.type import discrete_dtypes, float_dtypes
 
+from ofg import compat
 from ofg.autodiff import revisions
 from ofg.autodiff.rules import Mode, Rule
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.composite.trace_cache import Traces
 from ofg.graph.generators import with_next_generators
 from ofg.graph.python_values import Watch, has_python_value, stand_in, value_key
-from ofg.graph.rebuilding import captured_variables, dtype_of, placeholder
+from ofg.graph.rebuilding import captured_variables, core_op, dtype_of, placeholder
 from ofg.graph.trees import Tree, flatten, lowered
 from ofg.pickling import HoldsFunctions
+
+_ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.Sign, ps.IntDiv)
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,7 @@ class TracedOp(HoldsFunctions):
             tuple((name, self._static_key(name, value)) for name, value in static.items()),
             tuple(from_python),
             tree,
+            bool(self._rules),
             pytensor.config.floatX,
         )
         trace = self._traces.get(key)
@@ -184,7 +190,7 @@ class TracedOp(HoldsFunctions):
         literals: dict[int, Any],
         static: Mapping[str, Any],
     ) -> _Trace:
-        self._is_in_use, watch = True, Watch()
+        self._is_in_use, watch, start = True, Watch(), compat.serial_number(pt.dscalar())
         inputs = [
             stand_in(x, from_python[i], watch) if i in from_python and i not in literals else placeholder(x)
             for i, x in enumerate(arguments)
@@ -210,7 +216,7 @@ class TracedOp(HoldsFunctions):
                 f"{self._name}() must return a PyTensor variable, or tuples, lists or dicts of them, got {result!r}."
             )
         outputs = lowered(outputs, inputs)
-        captured = captured_variables(inputs, outputs)
+        captured = captured_variables(inputs, outputs, lambda node: bool(self._rules) and _is_new_jump(node, start))
         outputs = with_next_generators(outputs, [*inputs, *captured])
         op = OpFromGraph(
             [*inputs, *captured], outputs, inline=self._inline, name=self._name, checkpoint=self._checkpoint
@@ -226,6 +232,13 @@ class TracedOp(HoldsFunctions):
         return f"<ofg.op {self._name}{self._signature}>"
 
 
+def _is_new_jump(node: Apply, start: int) -> bool:
+    """Whether the function itself rounds or compares here. Left outside, that would hide a null link as a zero."""
+    op, output = core_op(node), node.outputs[0]
+    is_jump = isinstance(op, _ROUNDING) or (isinstance(node.op, Elemwise) and dtype_of(output) in discrete_dtypes)
+    return is_jump and compat.serial_number(output) > start and any(dtype_of(v) in float_dtypes for v in node.inputs)
+
+
 def _leaves(args: Sequence[Any]) -> tuple[list[Any], Tree]:
     parts = [flatten(argument, _is_array) for argument in args]
     return [leaf for leaves, _ in parts for leaf in leaves], Tree(list, children=tuple(tree for _, tree in parts))
@@ -236,7 +249,7 @@ def _is_array(value: Any) -> bool:
 
     def shape(part: Any) -> tuple[int, ...] | None:
         if isinstance(part, Number | np.generic | np.ndarray):
-            return np.shape(part)
+            return np.asarray(part).shape
         rows = set(map(shape, part)) if type(part) in (list, tuple) else {None}
         return None if len(rows) > 1 or None in rows else (len(part), *next(iter(rows), ()))  # type: ignore[misc]
 

@@ -76,7 +76,7 @@ def cast_term(term: Any, primal: Variable) -> Variable:
     return term if dtype_of(term) in (None, dtype) else term.astype(dtype)
 
 
-def zero_term(primal: Any) -> Variable:
+def zero_term(primal: Any) -> Any:
     return cast_term(primal.zeros_like(), primal)
 
 
@@ -186,8 +186,10 @@ def replace_outputs(fgraph: FunctionGraph, outputs: Sequence[Variable], reason: 
         fgraph.change_node_input(*fgraph.get_output_client(position), output, reason=reason)
 
 
-def captured_variables(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variable]:
-    """The variables that `outputs` take from outside: neither constant nor computed from `inputs`."""
+def captured_variables(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], is_own: Callable[[Apply], bool] = lambda _: False
+) -> list[Variable]:
+    """The variables that `outputs` take from outside: not constant, nor computed from `inputs` or by an own node."""
     nodes = list(toposort(outputs, inputs))
     inside, constant = set(inputs), set[Variable]()
 
@@ -195,10 +197,10 @@ def captured_variables(inputs: Sequence[Variable], outputs: Sequence[Variable]) 
         return variable in constant or isinstance(variable, Constant)
 
     for node in nodes:
-        if not inside.isdisjoint(node.inputs):
-            inside.update(node.outputs)
-        elif all(map(is_constant, node.inputs)):
+        if inside.isdisjoint(node.inputs) and all(map(is_constant, node.inputs)):
             constant.update(node.outputs)
+        elif not inside.isdisjoint(node.inputs) or is_own(node):
+            inside.update(node.outputs)
     used = [variable for node in nodes if node.outputs[0] in inside for variable in node.inputs]
     return list(dict.fromkeys(v for v in [*used, *outputs] if v not in inside and not is_constant(v)))
 

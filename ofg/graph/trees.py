@@ -16,7 +16,7 @@ from ofg.graph.rebuilding import captured_variables, placeholder, substitute
 class Tree:
     """A container's type, its keys if it is a dict, and its children. A leaf has no type."""
 
-    kind: type | None = None
+    kind: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple["Tree", ...] = ()
     dims: tuple[str, ...] | None = None  # of a leaf with named dimensions, which ops take as a plain tensor

@@ -7,6 +7,7 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph as StockOpFromGraph
 from pytensor.compile.ops import ViewOp
+from pytensor.conditional.op import IfElse, ifelse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
@@ -106,6 +107,9 @@ def _vectorize_node(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
         lengths = [x.shape[i] if n is None else pt.constant(n, dtype="int64") for i, n in enumerate(x.type.shape)]
         return [lengths[first + op.i]] if isinstance(op, Shape_i) else MakeVector().make_node(*lengths[first:]).outputs
     batch = BatchShape(inputs, node.inputs)
+    if isinstance(op, IfElse) and all(inputs[0].type.broadcastable):  # stock's loop cannot run a lazy op
+        branches, n = list(map(batch.spread, inputs[1:], node.inputs[1:])), len(node.outputs)
+        return [ifelse(inputs[0].squeeze(), *pair) for pair in zip(branches[:n], branches[n:], strict=True)]  # type: ignore[misc]
     if isinstance(op, Join):
         inputs = list(map(batch.spread, inputs, node.inputs))
     if isinstance(op, CheckAndRaise):  # stock takes only one condition

@@ -1,6 +1,6 @@
 """Random nested programs, run through ofg and through dual numbers, which know nothing of the wrapping.
 
-Some calls are vectorized, which the dual numbers do a row at a time.
+Some calls are vectorized, which the dual numbers do a row at a time. Others are the step of a scan, or a branch.
 
 As a program, this checks a range of seeds: `python -m tests.ofg.random_graphs 0 10000`.
 """
@@ -11,16 +11,21 @@ import traceback
 import warnings
 from dataclasses import dataclass
 
+import jax
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from numpy.testing import assert_allclose
+from pytensor.compile import builders
+from pytensor.conditional.op import ifelse
 from pytensor.gradient import disconnected_grad, grad, pushforward, undefined_grad
 from pytensor.graph.replace import vectorize_graph
+from pytensor.scan.utils import until
 
 import ofg
 from ofg.autodiff.links import is_null
 from tests.ofg import duals
-from tests.support import PLAIN, REWRITTEN, evaluate
+from tests.support import PLAIN, REWRITTEN, evaluate, jaxified
 
 LENGTH, N_INPUTS = 3, 3
 
@@ -86,7 +91,47 @@ def dual_surrogate(x):
     return duals.lift(x, np.tanh, dual_surrogate, lambda _, y: 1.5 * (1 - y * y))
 
 
+def dual_root(x):
+    return duals.exp(0.5 * duals.log(x))
+
+
+def two_taps(x, y):
+    return pytensor.scan(
+        lambda e, a, b: pt.sin(a * b + e), [x], [{"initial": y[:2], "taps": [-2, -1]}], return_updates=False
+    )
+
+
+def dual_two_taps(x, y):
+    rows = [element(y, 0), element(y, 1)]
+    for i in range(LENGTH):
+        rows.append(duals.sin(rows[-2] * rows[-1] + element(x, i)))
+    return sum(row * unit for row, unit in zip(rows[2:], EYE, strict=True))
+
+
+def stops_early(x, y):
+    return pytensor.scan(lambda e, s: (pt.sin(s + e), until(e > CUT)), [x], [y], return_updates=False)[-1]
+
+
+def dual_stops_early(x, y):
+    for i in range(LENGTH):
+        y = duals.sin(y + element(x, i))
+        if (x > CUT)[i]:
+            break
+    return y
+
+
+def dual_cumprod(x):
+    a, b, c = (element(x, i) for i in range(LENGTH))
+    return a * (EYE[0] + b * (EYE[1] + c * EYE[2]))
+
+
+def vanishing(x):
+    """An exact zero in the middle, which has a slope."""
+    return x - (disconnected_grad(x) if hasattr(x, "owner") else duals.value(x)) * EYE[1]
+
+
 EYE, CUT = np.eye(LENGTH), 0.1234
+WITH_ZERO, LIMITS = np.array([0.0, 1.0, 0.5]), np.array([np.inf, 1.0, -np.inf])
 MIDDLE, PADDED = np.outer(EYE[1], EYE[1]), np.array([[0, 1, 0], [0, 0, 0], [0, 0, 1]])
 # name: (arity, in PyTensor, on duals). Every value is a vector of one length, and stays of moderate size.
 PRIMITIVES = {
@@ -114,10 +159,33 @@ PRIMITIVES = {
     **{f"surrogate{i}": (1, op, dual_surrogate) for i, op in enumerate([*surrogates(), ragged_surrogate()])},
     "residual": (1, with_residual(), lambda x: duals.exp(duals.sin(x))),
     "pad": (1, *linear(lambda x: pt.join(0, pt.zeros(x.shape), x).reshape((x.shape[0], 2))[:, 1], PADDED)),
-    # An op, since stock's own gradient of a repeated index is wrong.
+    # Ops, since stock's own derivatives of these are wrong.
+    "two_taps": (2, ofg.op(two_taps), dual_two_taps),
+    "cumprod": (1, ofg.op(lambda x: vanishing(pt.sin(x)).cumprod()), lambda x: dual_cumprod(vanishing(duals.sin(x)))),
+    "tied_max": (2, ofg.op(lambda x, y: pt.stack([x, x - 1, x]).max(0) * pt.cos(y)), lambda x, y: x * duals.cos(y)),
+    "zero_data": (
+        2,
+        ofg.op(lambda x, y: ((1 + x * x) * WITH_ZERO) ** (0.5 + pt.sin(y) / 4)),
+        lambda x, y: (
+            np.sign(WITH_ZERO) * duals.exp(duals.log((1 + x * x) * (WITH_ZERO + EYE[0])) * (0.5 + duals.sin(y) / 4))
+        ),
+    ),
+    "untaken": (
+        2,
+        ofg.op(lambda x, y: pt.switch(x > CUT, pt.sqrt(x) * pt.sin(y + pt.log(x)), y)),
+        lambda x, y: duals.where(x > CUT, dual_root(z := duals.where(x > CUT, x, 1)) * duals.sin(y + duals.log(z)), y),
+    ),
+    "limits": (
+        2,
+        ofg.op(lambda x, y: pt.sigmoid((LIMITS - x) / (2 + pt.sin(y)))),
+        lambda x, y: EYE[0] + EYE[1] / (1 + duals.exp((x - 1) / (2 + duals.sin(y)))),
+    ),
     "overwrite": (2, *linear(ofg.op(lambda x, y: x[[1, 1]].set(y[1:])), EYE - MIDDLE, np.outer(EYE[2], EYE[1]))),
     "pick": (2, lambda x, y: pt.sin(x * y[count(x) % LENGTH]), lambda x, y: duals.sin(x * element(y, count(x) % 3))),
-    # The lengths within these depend on values.
+}
+# The lengths within these depend on values.
+RAGGED = {
+    "stops_early": (2, ofg.op(stops_early), dual_stops_early),
     "head": (2, lambda x, y: x + pt.sin(y[: count(x)]).sum(), lambda x, y: x + total(duals.sin(y) * first(x))),
     "mask": (2, lambda x, y: x + pt.cos(y[x > CUT]).sum(), lambda x, y: x + total(duals.cos(y) * (x > CUT))),
     "nonzero": (2, lambda x, y: x + y[(x > CUT).nonzero()[0]].sum() / 3, lambda x, y: x + total(y * (x > CUT)) / 3),
@@ -127,6 +195,8 @@ PRIMITIVES = {
     "set_head": (2, lambda x, y: y[: count(x)].set(x[0]), lambda x, y: duals.where(first(x), element(x, 0), y)),
     "inc_mask": (2, lambda x, y: y[x > CUT].inc(x[0]), lambda x, y: y + element(x, 0) * (x > CUT)),
 }
+PRIMITIVES |= RAGGED
+NOT_ON_JAX = {*RAGGED, "surrogate3", "residual", "null"}
 # How an argument of a vectorized call is batched: (its batch shape, whether that is static). Its rows are the
 # vector and its reverse, and the result is the sum of the output's rows with these weights.
 BATCHES = [((), True), ((), True), ((2,), True), ((2,), False), ((1,), True), ((2, 1), True)]
@@ -142,10 +212,12 @@ class Program:
     decorated: bool = False
     pattern: list | None = None
     batches: list | None = None
+    checkpoint: bool = False
+    holder: str | None = None  # what the call is made in
 
 
-def draw(rng, n_inputs, depth):
-    steps, n_values, names = [], n_inputs, list(PRIMITIVES)
+def draw(rng, n_inputs, depth, names):
+    steps, n_values = [], n_inputs
 
     def recent(count):
         return [int(n_values * rng.random() ** 0.5) for _ in range(count)]
@@ -155,7 +227,7 @@ def draw(rng, n_inputs, depth):
         if earlier and rng.random() < 0.2:
             what = earlier[-1]
         elif depth and rng.random() < 0.45:
-            what = draw(rng, rng.integers(1, 4), depth - 1)
+            what = draw(rng, rng.integers(1, 4), depth - 1, names)
         else:
             what = names[rng.integers(len(names))]
         steps.append((what, recent(what.n_inputs if isinstance(what, Program) else PRIMITIVES[what][0])))
@@ -164,7 +236,8 @@ def draw(rng, n_inputs, depth):
     pattern = (rng.random((n_inputs, len(outputs))) < 0.7).tolist() if rng.random() < 0.15 else None
     batches = [BATCHES[i] for i in rng.integers(len(BATCHES), size=n_inputs)] if rng.random() < 0.35 else None
     inline = [None, True, False][rng.integers(3)]
-    return Program(n_inputs, steps, outputs, inline, rng.random() < 0.3, pattern, batches)
+    holder = rng.choice(["scan", "branch", "stock", None], p=[0.12, 0.12, 0.06, 0.7])
+    return Program(n_inputs, steps, outputs, inline, rng.random() < 0.3, pattern, batches, rng.random() < 0.15, holder)
 
 
 def interpret(program, inputs, primitive, call):
@@ -180,6 +253,29 @@ def in_pytensor(program, inputs):
 
 
 def call_as_op(program, arguments):
+    def in_scan(first, *rest):
+        def step(state, *rest):
+            update, *others = call_batched(program, [state, *rest])
+            return [pt.specify_shape(pt.sin(state + update), LENGTH), *others]
+
+        start = pt.specify_shape(first, LENGTH)
+        given = [start, *[None] * (len(program.outputs) - 1)]
+        results = pytensor.scan(step, outputs_info=given, non_sequences=list(rest), n_steps=2, return_updates=False)
+        states, *rows = results if isinstance(results, list) else [results]
+        return [states[-1], *(each.sum(0) for each in rows)]
+
+    def in_branch(*xs):
+        return [ifelse(xs[0][0] > CUT, y, xs[0]) for y in call_batched(program, xs)]
+
+    def in_stock(*xs):
+        inputs = [x.type() for x in xs]
+        return builders.OpFromGraph(inputs, call_batched(program, inputs))(*xs, return_list=True)
+
+    holder = {"scan": in_scan, "branch": in_branch, "stock": in_stock}.get(program.holder)
+    return ofg.op(holder)(*arguments) if holder else call_batched(program, arguments)
+
+
+def call_batched(program, arguments):
     if program.batches is None:
         return call_one_row(program, arguments)
     rows = [pt.dvector() for _ in arguments]
@@ -197,10 +293,10 @@ def batch_of(x, shape, is_static):
 
 
 def call_one_row(program, arguments):
+    options = {"inline": program.inline, "checkpoint": program.checkpoint}
     if program.decorated and program.pattern is None:
-        return list(ofg.op(lambda *xs: tuple(in_pytensor(program, xs)), inline=program.inline)(*arguments))
-    inputs = [pt.dvector() for _ in arguments]
-    options = {"inline": program.inline, "connection_pattern": program.pattern}
+        return ofg.op(lambda xs: in_pytensor(program, xs), **options)(list(arguments))
+    inputs, options = [pt.dvector() for _ in arguments], options | {"connection_pattern": program.pattern}
     return ofg.OpFromGraph(inputs, in_pytensor(program, inputs), **options)(*arguments, return_list=True)
 
 
@@ -209,6 +305,18 @@ def on_duals(program, inputs):
 
 
 def call_on_duals(program, arguments):
+    if program.holder == "branch" and not (arguments[0] > CUT)[0]:
+        return [arguments[0]] * len(program.outputs)
+    if program.holder != "scan":
+        return batch_on_duals(program, arguments)
+    (state, *rest), totals = arguments, [0] * (len(program.outputs) - 1)
+    for _ in range(2):
+        update, *others = batch_on_duals(program, [state, *rest])
+        state, totals = duals.sin(state + update), [t + other for t, other in zip(totals, others, strict=True)]
+    return [state, *totals]
+
+
+def batch_on_duals(program, arguments):
     if program.batches is None:
         return row_on_duals(program, arguments)
     totals = [0] * len(program.outputs)
@@ -246,6 +354,16 @@ def links(program, inputs):
         return merged(arguments[:1] if name == "length" else arguments)
 
     def call(inner, arguments):
+        if inner.holder == "branch":
+            return [merged([found, arguments[0]]) for found in plain_call(inner, arguments)]
+        if inner.holder != "scan":
+            return plain_call(inner, arguments)
+        state, *rest = arguments
+        for _ in range(2):
+            state = merged([state, plain_call(inner, [state, *rest])[0]])
+        return [state, *plain_call(inner, [state, *rest])[1:]]
+
+    def plain_call(inner, arguments):
         pattern = inner.pattern or np.ones((inner.n_inputs, len(inner.outputs)))
         return [
             links(inner, [found if row[j] else {} for found, row in zip(arguments, pattern, strict=True)])[j]
@@ -261,9 +379,10 @@ def has_null(program):
 
 def check(seed):
     rng = np.random.default_rng(seed)
-    program = draw(rng, N_INPUTS, depth=3)
-    program.pattern = program.batches = None
-    xs = [pt.dvector() for _ in range(N_INPUTS)]
+    on_jax = seed % 8 == 1
+    program = draw(rng, N_INPUTS, 1 + seed % 3, [name for name in PRIMITIVES if not (on_jax and name in NOT_ON_JAX)])
+    program.pattern = program.batches = program.holder = None
+    xs = [pt.tensor(shape=[LENGTH if on_jax else None]) for _ in range(N_INPUTS)]
     point, tangents = (list(rng.normal(size=(N_INPUTS, LENGTH))) for _ in range(2))
     cotangents = list(rng.normal(size=(len(program.outputs), LENGTH)))
     # Some seeds are left out, which makes them disconnected.
@@ -323,6 +442,13 @@ def check(seed):
         compare("grad of grad", grad(slope, xs, disconnected_inputs="ignore"), reverse_hvps)
         compare("vjp of jvp", ofg.vjp(by_jvp, xs, cotangents), reverse_hvps)
 
+    if on_jax:
+        with jax.enable_x64():
+            function = jaxified(xs, [pt.add(*(wrapped[j] @ cotangents[j] for j in used))])
+            gradient = jax.grad(lambda point: function(*point)[0])
+            got = jax.jit(lambda point: jax.jvp(gradient, [point], [tangents]))(point)
+        assert_allclose(got, [vjps, hvps], rtol=1e-9, atol=1e-11, err_msg="jax.grad, and its jvp")
+
     mode = REWRITTEN if seed % 5 == 0 else PLAIN
     terms, arguments = [term for term, _ in comparisons.values()], dict(zip(xs, point, strict=True))
     try:
@@ -337,8 +463,6 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    import pytensor
-
     pytensor.config.on_opt_error = pytensor.config.on_shape_error = "raise"
     pytensor.config.cxx = ""
     warnings.simplefilter("ignore")

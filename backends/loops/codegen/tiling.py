@@ -91,7 +91,8 @@ class OperandTable:
         counts = [MutableInt(code, 0) for _ in extents]
         with code.loop(n_operands) as operand:
             # An operand that is broadcast, as a row's total is, suits either axis, and only breaks ties.
-            strides, weight = self.strides(operand), n_operands
+            strides = self.strides(operand)
+            weight: Integer = n_operands
             for stride, extent in zip(strides, self.extents(), strict=True):
                 weight = code.select((stride == 0) & (extent > 1), 1, weight)
             for count, stride in zip(counts, strides, strict=True):
