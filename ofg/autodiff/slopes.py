@@ -19,8 +19,8 @@ from pytensor.scalar.math import BetaInc, GammaInc, GammaIncC
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Max, Min, Prod, Sum
 from pytensor.tensor.shape import Shape, Shape_i
-from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax
+from pytensor.tensor.subtensor import Subtensor
 from pytensor.tensor.type import float_dtypes
 
 from ofg import compat

@@ -52,7 +52,8 @@ def test_lengths_stay_static_through_a_branch_and_a_scan():
         sums = pytensor.scan(lambda e, a, b: a + b + e, [v], [taps], return_updates=False)
         return pytensor.ifelse(v[0] > 0, sums, v).sum()
 
-    assert_allclose(jax.jit(jax.grad(lowered([x], ofg.op(formula)(x))))(X), [8, 8, 1])
+    v = pt.tensor(shape=(3,))
+    assert_allclose(jax.jit(jax.grad(lowered([v], ofg.op(formula)(v))))(X), [8, 8, 1])
 
 
 def test_cuts_hold_and_a_null_raises_only_if_asked_for():
