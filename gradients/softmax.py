@@ -99,7 +99,10 @@ def _weights(x: Any, *, axis: Axes) -> Any:
 
 
 def _summing_to_zero(terms: Any, weights: Any, axis: Axes) -> Any:
-    """The term of a weight that is nearly 1 cancels, and so is taken from the others."""
+    """The term of a weight that is nearly 1 cancels, and so is taken from the others.
+
+    Subtracting a correction would cost less, but PyTensor regroups such sums.
+    """
     is_most = weights > 0.75
     return pt.switch(is_most, -pt.switch(is_most, 0, terms).sum(axis, keepdims=True), terms)
 

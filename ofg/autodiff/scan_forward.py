@@ -8,11 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from ofg.autodiff.forward import propagate
-from ofg.autodiff.links import (
-    disconnected,
-    filled_term,
-    is_live,
-)
+from ofg.autodiff.links import disconnected, filled_term, is_live
 from ofg.graph.loops import Kind, Loop, State
 from ofg.graph.rebuilding import term_placeholder
 

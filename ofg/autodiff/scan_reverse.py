@@ -12,12 +12,7 @@ from pytensor.scan.utils import expand_empty
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
-from ofg.autodiff.links import (
-    add_terms,
-    disconnected,
-    filled_term,
-    is_live,
-)
+from ofg.autodiff.links import add_terms, disconnected, filled_term, is_live
 from ofg.autodiff.reverse import backpropagate
 from ofg.graph.loops import Kind, Loop, State
 from ofg.graph.rebuilding import cast_term, dtype_of, is_zeros, merged_into, placeholder, zero_term

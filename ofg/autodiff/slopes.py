@@ -37,7 +37,8 @@ class Sources(dict[Variable, int]):
         self.finite = set(finite)  # but for overflow
 
     def note_finite(self, node: Apply) -> None:
-        if not self.finite or not all(map(self.is_finite, node.inputs)):
+        operands = node.inputs[:1] if isinstance(core_op(node), ps.Clip) else node.inputs
+        if not self.finite or not all(map(self.is_finite, operands)):
             return
         found = reduce(or_, (hazards(node, i) for i in range(min(len(node.inputs), _WIDTH))))
         if not found & (Hazard.POLE | Hazard.SCALES) and Hazard.ROOT | Hazard.CANCELS not in found:  # as a power of 0

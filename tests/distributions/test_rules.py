@@ -187,8 +187,12 @@ def test_jax_differentiates_a_censored_mixture_of_any_status(family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sampler",
-    [{"nuts_sampler": "numpyro"}, {"nuts_sampler": "nutpie"}],
-    ids=["numpyro", "nutpie"],
+    [
+        {"nuts_sampler": "numpyro"},
+        {"nuts_sampler": "nutpie"},
+        {"nuts_sampler": "nutpie", "compile_kwargs": {"mode": "JAX", "gradient_backend": "jax"}},
+    ],
+    ids=["numpyro", "nutpie", "nutpie on JAX"],
 )
 def test_a_sampler_follows_a_rule_where_the_body_is_flat(sampler):
     fine_grid = ofg.op(lambda v: pt.round(v * 1e9) / 1e9)

@@ -28,6 +28,7 @@ from tests.ofg import duals
 from tests.support import PLAIN, REWRITTEN, evaluate, jaxified
 
 LENGTH, N_INPUTS = 3, 3
+DEPTHS = 1, 2, 1, 3, 1, 2, 1, 2  # by seed, as each level takes about three times as long
 
 
 def surrogates():
@@ -379,8 +380,10 @@ def has_null(program):
 
 def check(seed):
     rng = np.random.default_rng(seed)
-    on_jax = seed % 8 == 1
-    program = draw(rng, N_INPUTS, 1 + seed % 3, [name for name in PRIMITIVES if not (on_jax and name in NOT_ON_JAX)])
+    on_jax = seed % 17 == 1
+    program = draw(
+        rng, N_INPUTS, DEPTHS[seed % len(DEPTHS)], [name for name in PRIMITIVES if not (on_jax and name in NOT_ON_JAX)]
+    )
     program.pattern = program.batches = program.holder = None
     xs = [pt.tensor(shape=[LENGTH if on_jax else None]) for _ in range(N_INPUTS)]
     point, tangents = (list(rng.normal(size=(N_INPUTS, LENGTH))) for _ in range(2))

@@ -14,6 +14,7 @@ from ofg import compat
 from ofg.autodiff.checkpoints import After
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import MAX_CALL, expanded_size, refusal
+from ofg.backends.loops.rewriting.outer_products import split_outer_products
 from ofg.backends.loops.rewriting.quotients import share_quotients
 from ofg.backends.loops.rewriting.reductions import remove_intermediates
 from ofg.backends.loops.rewriting.scans import merge_batches, take_back_outer_products
@@ -59,6 +60,8 @@ def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
     if any(isinstance(op, Scan) or _is_stock_call(op) for op in map(core_op, fgraph.apply_nodes)):
         replace_outputs(fgraph, replay(fgraph.toposort(), fgraph.outputs, {}, remake), reason="ofg_inner_graphs")
         compat.merge(fgraph)
+    split_outer_products(fgraph)
+    compat.merge(fgraph)
     unroll_short_axes(fgraph, tuning)
     remove_intermediates(fgraph)
     share_quotients(fgraph)

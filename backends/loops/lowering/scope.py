@@ -130,6 +130,8 @@ class Scope:
             np.can_cast(view.dtype, "int64")
             and self.size(view.shape) <= MAX_NUMBERS
             and view.array not in self.block.written
+            # A mask in memory is best loaded as one vector.
+            and (view.dtype != "bool" or self.size(view.shape) == 1 or isinstance(view.array, Integers | Literal))
             for view in operands
         )
 

@@ -20,15 +20,19 @@ def share_softmax(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     for sibling, _ in fgraph.clients[node.inputs[0]]:
         if isinstance(sibling.op, LogSoftmax) and sibling.op.axis == node.op.axis:
             return [pt.exp(sibling.outputs[0])]
-        if isinstance(sibling.op, Max):  # of a logsumexp, which is written out by now
-            return inline_ofg_node(node)
-    return None
+    return inline_ofg_node(node) if _is_shifted(fgraph, node.inputs[0]) else None
+
+
+def _is_shifted(fgraph: FunctionGraph, x: Variable) -> bool:
+    """By its maximum, as in a logsumexp, which is written out by now."""
+    readers = [reader.op for reader, _ in fgraph.clients[x]]
+    return pt.sub in readers and any(isinstance(reader, Max) for reader in readers)
 
 
 @node_rewriter([Weights])
 def share_weights(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     x: Any = node.inputs[0]
-    if any(isinstance(sibling.op, Max) for sibling, _ in fgraph.clients[x]) or x.dtype not in float_dtypes:
+    if _is_shifted(fgraph, x) or x.dtype not in float_dtypes:
         return inline_ofg_node(node)
     # With nothing to share, Torch's own softmax takes fewer passes.
     weights = Softmax(axis=node.op.axis)(pt.minimum(x, np.finfo(x.dtype).max))

@@ -82,6 +82,7 @@ def test_costly_results_are_shared():
 
     assert count(ofg.logsumexp(x * a), torch.exp, torch.softmax) == 1
     assert count((ofg.log_softmax(x * a) * y).sum(), torch.exp, torch.softmax) == 1
+    assert count((ofg.softmax(x * a) * y).sum(), torch.softmax) == 1
     assert count((((1 - a - a * x) / y) ** 2).sum(), torch.div) == 2
 
 
