@@ -1,4 +1,4 @@
-"""Loops that were written after the compiler was tuned, and that nothing has been tuned for."""
+"""Loops that were written after the compiler was tuned."""
 
 import numpy as np
 
