@@ -66,7 +66,7 @@ def _refusal(inputs: Any, outputs: Any, cotangents: Any, *, owner: str) -> Any:
 def _has_own_rules(call: OpFromGraph) -> bool:
     """Those of ofg's own functions agree with their bodies, whose stock spellings get them too."""
     definition = (call.definition.core or call).definition
-    modules = [getattr(rule.source, "__module__", "") for rule in definition.rules.values()]
+    modules = [str(getattr(rule.source, "__module__", "")) for rule in definition.rules.values()]
     is_ours = all(module.startswith("ofg.gradients") and not module.endswith("implicit") for module in modules)
     return not is_ours or definition.declared is not None or call.has_own_derivatives
 

@@ -21,7 +21,7 @@ from pytensor.tensor.type import DenseTensorType, float_dtypes
 from ofg import compat
 from ofg.autodiff.api import jvp, vjp
 from ofg.autodiff.reverse import node_table
-from ofg.backends.jax import keep_source
+from ofg.backends.jax import Source, keep_source
 from ofg.backends.jax.lengths import lowered_with_numbers
 from ofg.backends.jax.linear import LinearMap
 from ofg.graph.body import Body
@@ -33,8 +33,12 @@ _as_stock_does = jax_funcify.dispatch(AbstractFunctionGraph)
 
 @jax_funcify.register(FunctionGraph)
 def _lower_graph(fgraph: FunctionGraph, **kwargs: Any) -> Callable[..., Any]:
-    function, source = _as_stock_does(fgraph, **kwargs), getattr(fgraph, "ofg_source", None)
+    function = _as_stock_does(fgraph, **kwargs)
+    source = next((node.op.body for node in fgraph.apply_nodes if isinstance(node.op, Source)), None)
     return function if source is None else _with_our_derivatives(function, source)
+
+
+jax_funcify.register(Source, lambda op, **_: lambda x: x)
 
 
 def _is_real(variable: Variable) -> bool:

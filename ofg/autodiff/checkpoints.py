@@ -4,28 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.op import Op
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
 from ofg import compat
 from ofg.autodiff.links import disconnected, is_live
+from ofg.graph.marks import Mark
 from ofg.graph.rebuilding import dtype_of, substitute
 
 
-class After(Op):
-    """An identity on its first input, which waits for the others. Nothing merges or moves across it."""
+class After(Mark):
+    """Its first input, once the others are there. Nothing merges or moves across it."""
 
     __props__ = ()
-    view_map = {0: [0]}  # noqa: RUF012
-
-    def make_node(self, *inputs: Variable) -> Apply:
-        return Apply(self, inputs, [inputs[0].type()])
-
-    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
-        outputs[0][0] = inputs[0]
-
-    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
-        return [shapes[0]]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[position == 0] for position in range(len(node.inputs))]

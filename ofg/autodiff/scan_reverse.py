@@ -121,11 +121,8 @@ class ScanReverse:
         is_untraced, first, leaving = state.kind is Kind.UNTRACED, len(states), len(collected)
         for tap, variable in window.carried.items():
             if is_live(seed):
-                last = (
-                    seed
-                    if is_untraced
-                    else seed[self._n - 1 + tap if state.kind is Kind.MIT_MOT else tap - 1 - state.span]
-                )
+                row = self._n - 1 + tap if state.kind is Kind.MIT_MOT else tap - 1 - state.span
+                last = seed if is_untraced else seed[row]
             else:
                 last = zero_term(state.given if is_untraced else state.given[0])
             update = after[tap - 1] if is_live(after[tap - 1]) else zero_term(variable)

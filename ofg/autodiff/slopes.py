@@ -1,7 +1,7 @@
 """What the form of a node says about its slope in each input: where it is flat, and whether it can be infinite."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import reduce
@@ -160,15 +160,14 @@ def _is_positive(variable: Any, or_zero: bool = False, depth: int = 2 * _DEPTH) 
         return False
     op = core_op(node)
 
-    def operands(or_zero: bool) -> list[bool]:
-        return [_is_positive(operand, or_zero, depth - 1) for operand in node.inputs]
+    def operands(or_zero: bool) -> Iterator[bool]:
+        return (_is_positive(operand, or_zero, depth - 1) for operand in node.inputs)
 
     if isinstance(op, Shape | Shape_i):  # where a length is zero, there is no element to get wrong
         return True
     if isinstance(op, ps.Cast | Subtensor | Prod):
-        return _is_positive(node.inputs[0], or_zero, depth) and (
-            not isinstance(op, ps.Cast) or variable.dtype in float_dtypes
-        )
+        is_rounded = isinstance(op, ps.Cast) and variable.dtype not in float_dtypes
+        return not is_rounded and _is_positive(node.inputs[0], or_zero, depth)
     if isinstance(op, ps.Mul) and or_zero and len(node.inputs) == 2 and len(set(node.inputs)) == 1:
         return True
     if isinstance(op, ps.Add):
@@ -177,7 +176,7 @@ def _is_positive(variable: Any, or_zero: bool = False, depth: int = 2 * _DEPTH) 
         return all(operands(or_zero))
     if isinstance(op, ps.Pow):
         exponent = fill_value(node.inputs[1])
-        return operands(or_zero)[0] or (or_zero and exponent is not None and not (exponent % 2).any())
+        return next(operands(or_zero)) or (or_zero and exponent is not None and not (exponent % 2).any())
     return isinstance(op, ps.Exp | ps.Sigmoid | ps.Softplus | ps.Cosh) or (or_zero and isinstance(op, ps.Sqr | ps.Abs))
 
 
@@ -197,9 +196,8 @@ def hazards(node: Apply, position: int) -> Hazard:
         if all(data is not None and np.isfinite(data).all() and data.all() for data in factors):
             return Hazard.NONE
         if isinstance(op, ps.Mul):
-            return (
-                found | Hazard.SCALES if any(data is not None and np.isinf(data).any() for data in factors) else found
-            )
+            is_infinite = any(data is not None and np.isinf(data).any() for data in factors)
+            return found | Hazard.SCALES if is_infinite else found
         return Hazard.VARIES if _is_positive(node.inputs[1]) else Hazard.VARIES | Hazard.SCALES
     if isinstance(op, ps.TrueDiv):
         return found | Hazard.SATURATES | (Hazard.NONE if _is_positive(operand) else Hazard.POLE)

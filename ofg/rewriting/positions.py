@@ -31,6 +31,7 @@ POSITIONS = {
     "ofg_write_in_place": 50.1,  # with stock's in-place rewrites
     "ofg_regions_in_place": 50.1,  # likewise
     "ofg_torch": 99,  # so late that nothing removes its mark
+    "ofg_jax_mark": 99,  # likewise
     "ofg_unalias": 100.6,  # once all in-place work is settled
 }
 

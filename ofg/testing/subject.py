@@ -15,6 +15,7 @@ from pytensor.tensor.type import DenseTensorType, float_dtypes
 from ofg.composite.decorator import TracedOp
 from ofg.graph.python_values import guard
 from ofg.graph.rebuilding import dtype_of
+from ofg.graph.trees import flatten
 from ofg.testing.backends import Program, finite_program
 from ofg.testing.findings import CheckFailed, largest_finite
 
@@ -122,9 +123,9 @@ def _trace(function: Callable[..., Any], arrays: list[np.ndarray], wrt: list[int
     except (TypeError, ValueError):
         inputs = [_input(array, array.shape) for array in arrays]
         result = function(*inputs)
-    results = list(result) if isinstance(result, list | tuple) else [result]
+    results = flatten(result)[0]
     if not results or not all(isinstance(output, Variable) for output in results):
-        raise TypeError(f"The function must return a PyTensor variable or a tuple of them, not {result!r}.")
+        raise TypeError(f"The function must return a PyTensor variable or containers of them, not {result!r}.")
     # The position of an output that is not a tensor, such as a generator, is kept by a constant.
     outputs = [v if isinstance(v.type, DenseTensorType) else pt.constant(0) for v in results]
     if any(str(dtype_of(output)).startswith("complex") for output in outputs):

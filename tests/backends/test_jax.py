@@ -63,6 +63,11 @@ def test_cuts_hold_and_a_null_raises_only_if_asked_for():
         jax.grad(function, 1)(X, Y)
 
 
+def test_a_copy_of_a_compiled_function_keeps_the_rules():
+    function = pytensor.function([x], surrogates()[0](x).sum(), mode="JAX").copy()
+    assert_allclose(jax.grad(lambda v: function.vm.jit_fn(v)[0])(X), 1.5 / np.cosh(X) ** 2)
+
+
 def test_exact_zeros_hold():
     function = lowered([x, y], ofg.op(lambda x, y: pt.sqrt(x * y))(x, y).sum())
     for mode in jax.jacfwd, jax.jacrev:

@@ -165,6 +165,17 @@ def test_an_unchanged_model_gets_our_rules(define, route):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("n_draws", [None, 3])
+def test_variational_inference_gets_our_rules(n_draws):
+    with pm.Model(), ofg.enable():
+        pm.Normal("y", (pm.HalfNormal("gain", 5) * np.array([0.0, 1.0])) ** 0.5, 0.1, observed=[0.0, 2.0])
+        fitted = pm.fit(
+            2000, obj_n_mc=n_draws, obj_optimizer=pm.adam(learning_rate=0.01), random_seed=0, progressbar=False
+        )
+    assert_allclose(np.exp(fitted.mean.eval()), 4, rtol=0.05)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [

@@ -7,10 +7,12 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from pytensor.gradient import NullTypeGradError, grad
 
 import ofg
+from ofg.backends.torch import to_torch
 from tests.ofg.routes import each_route
 from tests.support import Opaque, T, X, Y, evaluate
 
@@ -28,6 +30,20 @@ def test_arguments_and_results_keep_their_structure():
     assert result["out"].owner is result["parts"].second[0].owner
     assert_allclose(evaluate(ofg.vjp(result["out"], [x, y], T), POINT), [2 * T, T])
     assert list(ofg.connections(result["out"].owner.op).tolist()[2]) == ["disconnected", "disconnected", "connected"]
+
+
+def test_torch_takes_and_gives_the_same_structures():
+    gain, v = (torch.tensor(value, dtype=torch.float64, requires_grad=True) for value in (2.0, X))
+    result = to_torch(ofg.op(layer))({"gain": gain, "shifts": (0.5, v)}, v)
+    assert_allclose(result["out"].detach(), 2 * X + 0.5)
+    assert_allclose(np.hstack(torch.autograd.grad(result["parts"].first.sum(), [gain, v])), [X.sum(), 2, 2, 2])
+
+
+def test_check_op_looks_into_nested_results():
+    op = ofg.op(lambda v: {"right": v, "wrong": [v * v]})
+    op.pushforward(lambda inputs, tangents: [{"right": tangents[0], "wrong": tangents}])
+    with pytest.raises(ofg.testing.CheckFailed, match="finite differences"):
+        ofg.testing.check_op(op, X)
 
 
 def test_the_order_of_a_dict_s_keys_does_not_matter():

@@ -40,7 +40,8 @@ class TorchFunction(HoldsFunctions):
         _functions[self._token] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        leaves, structure = _flattened(args)
+        args, tensors = tuple(leaves), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not tensors:
             raise TypeError(f"{self._name} needs at least one Torch tensor among its positional arguments.")
         numbers = tuple(position for position, arg in enumerate(args) if isinstance(arg, float))
@@ -48,15 +49,15 @@ class TorchFunction(HoldsFunctions):
             floats = [x.dtype for x in tensors if x.is_floating_point()]
             dtype = reduce(torch.promote_types, floats) if floats else torch.float64
             args = tuple(tensors[0].new_ones((), dtype=dtype) * x if isinstance(x, float) else x for x in args)
-        return _call(self._token, revisions.latest(), args, numbers, kwargs)
+        return _call(self._token, revisions.latest(), _nested(args, structure), numbers, kwargs)
 
     @torch.compiler.disable
     def call(self, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> Any:
         kwargs = {name: self._static(value) for name, value in kwargs.items()}
         # 1, 1.0 and True compare equal, yet each may trace differently.
         key: list[Hashable] = [pytensor.config.floatX, *[(name, value, repr(value)) for name, value in kwargs.items()]]
-        key.append(tuple(numbers))
-        args, tensors, dtypes = list(args), list[Tensor](), set()
+        (args, structure), tensors, dtypes = _flattened(args), list[Tensor](), set()
+        key += [tuple(numbers), structure]
         for position, x in enumerate(args):
             if isinstance(x, Tensor):
                 dtypes.add(x.dtype)
@@ -68,7 +69,7 @@ class TorchFunction(HoldsFunctions):
                 args[position] = x = self._static(x)
                 key.append((x, repr(x)))
         trace = self._traces.get(tuple(key))
-        program, tree = trace or self._traces.add(tuple(key), self._trace(args, numbers, kwargs))
+        program, tree = trace or self._traces.add(tuple(key), self._trace(args, structure, numbers, kwargs))
         results = apply(program, self._on_one_device(tensors))
         if torch.bfloat16 in dtypes and sum(dtype.is_floating_point for dtype in dtypes) == 1:
             results = tuple(_recast(x, torch.float32, torch.bfloat16) for x in results)
@@ -82,7 +83,7 @@ class TorchFunction(HoldsFunctions):
         if isinstance(value, Tensor | Variable) or not isinstance(value, Hashable):
             raise TypeError(
                 f"{self._name} got a {type(value).__name__} as a static argument, which must be a hashable Python "
-                "value. Pass data as Torch tensors, each a positional argument of its own."
+                "value. Pass data as Torch tensors, in positional arguments."
             )
         return value
 
@@ -103,13 +104,15 @@ class TorchFunction(HoldsFunctions):
         # As in Torch, an axis of length 1 broadcasts.
         return TensorType(_DTYPES[tensor.dtype], [1 if length == 1 else None for length in tensor.shape])()
 
-    def _trace(self, args: Sequence[Any], numbers: Sequence[int], kwargs: dict[str, Any]) -> tuple[Program, Tree]:
+    def _trace(
+        self, args: Sequence[Any], structure: Tree | None, numbers: Sequence[int], kwargs: dict[str, Any]
+    ) -> tuple[Program, Tree]:
         inputs = {position: self._variable(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         for position in numbers:
             refusal = f"Argument {position} of {self._name} is a float, and so an input that Python cannot compare"
             inputs[position] = guard(inputs[position], f"{refusal}. Use pt.eq, or pass it by keyword.")
         try:
-            result = self._function(*(inputs.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+            result = self._function(*_nested([inputs.get(i, arg) for i, arg in enumerate(args)], structure), **kwargs)
         except (TypeError, AttributeError) as error:
             error.add_note(
                 f"to_torch called {self._name} with PyTensor variables. Write it with pytensor.tensor, "
@@ -133,6 +136,21 @@ class TorchFunction(HoldsFunctions):
 
     def __repr__(self) -> str:
         return f"<to_torch {self._name}>"
+
+
+def _flattened(args: Sequence[Any]) -> tuple[list[Any], Tree | None]:
+    """Flat arguments get no tree, which would be much of a small call's time."""
+    is_flat = not any(isinstance(arg, (list, tuple, dict)) for arg in args)
+    return (list(args), None) if is_flat else flatten(tuple(args), _is_setting)
+
+
+def _nested(leaves: Sequence[Any], structure: Tree | None) -> Any:
+    return leaves if structure is None else structure.build(leaves)
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is a list or a tuple with no tensor in it, such as a shape."""
+    return isinstance(value, list | tuple) and not any(isinstance(leaf, Tensor) for leaf in flatten(value)[0])
 
 
 def _recast(x: Tensor, old: torch.dtype, new: torch.dtype) -> Tensor:
