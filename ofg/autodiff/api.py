@@ -6,11 +6,14 @@ from typing import Any, Literal
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
 
 from ofg.autodiff.forward import propagate
 from ofg.autodiff.links import Links, disconnected, is_disconnected, is_live, is_null, why_null
 from ofg.autodiff.reverse import backpropagate, graph_table
+from ofg.graph.body import HasBody
+from ofg.graph.generators import with_next_generators
 from ofg.graph.rebuilding import cast_term, dtype_of, shapes_conflict, term_dtype, zero_term
 
 type Variables = Variable | Sequence[Variable]
@@ -33,7 +36,8 @@ def vjp(
     """
     seeds = _seeds(outputs, cotangents, "output", "cotangent")
     targets = _variables(wrt, "wrt")
-    terms = list(map(cast_term, backpropagate(seeds, targets), targets))
+    terms = list(map(cast_term, backpropagate(seeds, targets), targets, strict=True))
+    terms = _enclosed(terms, [*(v for pair in seeds for v in pair), *targets])
     return _deliver(terms, wrt, return_disconnected, null_gradients)
 
 
@@ -59,7 +63,22 @@ def jvp(
             terms[position] = decided
         elif is_disconnected(terms[position]):
             terms[position] = zero_term(targets[position])
+    terms = _enclosed(terms, [*(v for pair in seeds for v in pair), *targets])
     return _deliver(terms, outputs, return_disconnected, null_gradients)
+
+
+def _enclosed(terms: list[Variable], given: Sequence[Variable]) -> list[Variable]:
+    """The drivers open small ops. As one op, the terms keep those bodies from stock's `grad`, and get our passes."""
+    nodes = list(toposort(given))
+    opened: Any = next((node.op for node in nodes if isinstance(node.op, HasBody) and node.op.is_transparent), None)
+    old = {*given, *(variable for node in nodes for variable in [*node.inputs, *node.outputs])}
+    new = list(dict.fromkeys(term for term in terms if term.owner and term not in old))
+    if opened is None or not new:
+        return terms
+    inputs = [v for v in ancestors(new, old) if (v in old or not v.owner) and not isinstance(v, Constant)]
+    op = opened.plain(inputs, with_next_generators(new, inputs))
+    results = dict(zip(new, op.make_node(*inputs).outputs, strict=False))
+    return [results.get(term, term) for term in terms]
 
 
 def _variables(given: Any, name: str) -> list[Variable]:

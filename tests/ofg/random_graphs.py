@@ -443,6 +443,8 @@ def check(seed):
     if not has_null(program):
         slope = pt.add(*(term @ tangent for term, tangent in zip(by_grad, tangents, strict=True)))
         compare("grad of grad", grad(slope, xs, disconnected_inputs="ignore"), reverse_hvps)
+        by_stock = pt.add(*(term @ cotangent for term, cotangent in zip(by_jvp, cotangents, strict=True)))
+        compare("grad of jvp", grad(by_stock, xs, disconnected_inputs="ignore"), reverse_hvps)
         compare("vjp of jvp", ofg.vjp(by_jvp, xs, cotangents), reverse_hvps)
 
     if on_jax:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from pytensor.gradient import grad
 
 import ofg
-from tests.support import PLAIN, REWRITTEN, compile_graph, evaluate, ops_of
+from tests.support import PLAIN, REWRITTEN, compile_graph, evaluate, loops_of, ops_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 a, b, data = pt.dscalar("a"), pt.dscalar("b"), pt.dvector("data")
@@ -97,6 +97,13 @@ def test_the_log_of_a_constant_zero_has_no_curvature():
 def test_a_zero_outside_an_op_stops_a_slope_inside_it():
     result = ofg.op(lambda v: pt.sqrt(v))(a * data).sum()
     assert_allclose(both_modes(result, a, {a: 1.0, data: [0.0, 4.0]}), [1, 1])
+
+
+@pytest.mark.parametrize("product", [ofg.vjp, ofg.jvp])
+def test_stock_s_grad_of_our_derivative_of_an_op_keeps_our_rules(product):
+    slope = product(ofg.op(lambda a: ((a * data) ** 0.5).sum())(a), a, 1.0)
+    assert_allclose(evaluate(grad(slope, a), {a: 1.0, data: [0.0, 4.0]}), -0.5)
+    assert loops_of(compile_graph([a, data], slope, "NUMBA"))
 
 
 @pytest.mark.parametrize("inline", [None, False])
