@@ -6,8 +6,8 @@ PINNED := --quiet --constraint constraints.txt
 # uv compiles no bytecode, so with this set each of the suite's processes would compile Torch and PyMC from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12))' 2>/dev/null),True)
-$(error ofg needs Python 3.12 or later, and `$(PYTHON)` is not that. Name one, as in `make demo PYTHON=python3.12`)
+ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 14))' 2>/dev/null),True)
+$(error ofg needs Python 3.14 or later, and `$(PYTHON)` is not that. Name one, as in `make demo PYTHON=python3.14`)
 endif
 
 .PHONY: demo test test-all lint bench

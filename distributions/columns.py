@@ -84,7 +84,7 @@ def _each(read: Callable[[Any], Any], entries: np.ndarray) -> np.ndarray:
 def _number(entry: Any) -> float:
     try:
         return float(entry)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return np.nan
 
 

@@ -31,13 +31,13 @@ class Mixture:
     is_batched: bool
 
     @classmethod
-    def of(cls, inputs: Sequence[Any]) -> "Mixture":
+    def of(cls, inputs: Sequence[Any]) -> Mixture:
         """From the inputs of a `pm.Mixture`."""
         _, weights, *components = inputs
         return cls(weights, components, len(components) == 1)
 
     @classmethod
-    def from_arguments(cls, w: Any, comp_dists: Any) -> "Mixture":
+    def from_arguments(cls, w: Any, comp_dists: Any) -> Mixture:
         is_list = isinstance(comp_dists, list | tuple)
         components = list(comp_dists) if is_list else [comp_dists]
         _check_components(components)

@@ -31,7 +31,7 @@ def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..
         if not callable(branch):
             raise TypeError(f"{name} must be a function of the arguments, not {type(branch).__name__}.")
     given = [arg if type(arg) in (int, float) else pt.as_tensor_variable(arg) for arg in args]
-    stand_ins = list(map(_stand_in, args, given))
+    stand_ins = list(map(_stand_in, args, given, strict=True))
     inputs = [arg for arg in stand_ins if isinstance(arg, Variable)]
     results = [branch(*stand_ins) for branch in (if_true, if_false)]
 

@@ -9,7 +9,7 @@ import pytensor as _pytensor  # noqa: F401
 if _Path(__file__).with_name("backends").is_file():
     __path__.append(str(_Path(__file__).parents[1]))
 
-from ofg import moved, testing  # noqa: F401  (`moved` lets old pickles load)
+from ofg import migration, moved, testing  # noqa: F401  (`moved` lets old pickles load)
 from ofg.autodiff import scans  # noqa: F401  (registers a derivative)
 from ofg.autodiff.api import jvp, vjp
 from ofg.autodiff.reverse import RuleError
@@ -42,6 +42,7 @@ __all__ = [
     "log_softmax",
     "logaddexp",
     "logsumexp",
+    "migration",
     "op",
     "piecewise",
     "set_subtensor",

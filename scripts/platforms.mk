@@ -4,7 +4,7 @@
 PLATFORMS := $(CURDIR)/.platforms
 WINDOWS := $(PLATFORMS)/windows
 ARM := $(PLATFORMS)/arm
-FOREIGN_PACKAGES := pytensor pymc numba cloudpickle typing-extensions pytest mpmath hypothesis
+FOREIGN_PACKAGES := pytensor pymc numba cloudpickle pytest mpmath hypothesis
 PYTEST := -m pytest -p no:cacheprovider
 
 # Each slice takes three to five minutes. QEMU is the slower, and cannot start a process.
@@ -22,9 +22,9 @@ ARM_TESTS := $(LOOPS)/test_elementary.py $(LOOPS)/test_launcher.py $(LOOPS)/test
 
 # $(call foreign_python, folder, conda's name for the platform, uv's name for it)
 define foreign_python
-	micromamba create --quiet --yes --prefix $1/python --platform $2 --channel conda-forge python=3.12
+	micromamba create --quiet --yes --prefix $1/python --platform $2 --channel conda-forge python=3.14
 	$(BIN)/python -m pip install $(PINNED) uv
-	$(BIN)/uv pip install $(PINNED) --python $(BIN)/python --python-platform $3 --python-version 3.12 \
+	$(BIN)/uv pip install $(PINNED) --python $(BIN)/python --python-platform $3 --python-version 3.14 \
 		--target $1/site $(FOREIGN_PACKAGES)
 endef
 
@@ -53,4 +53,4 @@ test-windows: $(WINDOWS)/ready
 
 test-arm: $(ARM)/ready
 	PYTHONPATH=$(CURDIR):$(ARM)/site $(ARM)/root/usr/bin/qemu-aarch64-static -cpu neoverse-n1 \
-		-L $(ARM)/root/usr/aarch64-linux-gnu $(ARM)/python/bin/python3.12 $(PYTEST) $(ARM_TESTS)
+		-L $(ARM)/root/usr/aarch64-linux-gnu $(ARM)/python/bin/python3.14 $(PYTEST) $(ARM_TESTS)

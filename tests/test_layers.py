@@ -15,7 +15,7 @@ PLANNING = [
 EMITTING = [f"backends/loops/{name}" for name in ("simd", "codegen", "runtime")]
 LOOPS = PLANNING + EMITTING
 TORCH = [f"backends/torch/{name}" for name in ("runtime", "fx", "lowerings", "link", "autograd")]
-CORE = ["ofg", *(f"ofg/{name}" for name in ("graph", "autodiff", "composite", "rewriting", "testing"))]
+CORE = ["ofg", *(f"ofg/{name}" for name in ("migration", "graph", "autodiff", "composite", "rewriting", "testing"))]
 SHARED = [*CORE, "gradients", "gradients/likelihoods", "gradients/rewriting"]
 # A folder may import those before it in its list.
 ORDERS = [

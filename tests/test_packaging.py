@@ -71,10 +71,10 @@ def test_an_installed_copy_runs_the_demo_outside_the_checkout(route, tmp_path):
 
 def test_an_old_python_gets_a_one_line_message(tmp_path):
     old = tmp_path / "python"
-    old.write_text(f'#!/bin/sh\nexec {sys.executable} -c "import sys; sys.version_info = (3, 11, 7); $2"\n')
+    old.write_text(f'#!/bin/sh\nexec {sys.executable} -c "import sys; sys.version_info = (3, 13, 7); $2"\n')
     old.chmod(0o755)
     command = ["make", "--no-print-directory", "--dry-run", "demo", f"PYTHON={old}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     (line,) = (result.stdout + result.stderr).splitlines()
     assert result.returncode != 0
-    assert "needs Python 3.12 or later" in line
+    assert "needs Python 3.14 or later" in line

@@ -29,7 +29,7 @@ class LinearMap:
         return _linear.bind(*operands, linear=self)
 
     @property
-    def transposed(self) -> "LinearMap":
+    def transposed(self) -> LinearMap:
         return LinearMap(self.transpose, self.function, self.results, self.arguments)
 
 

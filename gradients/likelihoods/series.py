@@ -34,30 +34,30 @@ class Jet:
     def __init__(self, parts: dict[int, Any], size: int) -> None:
         self.parts, self.size = parts, size
 
-    def like(self, other: Any) -> "Jet":
+    def like(self, other: Any) -> Jet:
         return other if isinstance(other, Jet) else Jet({0: _number(other)}, self.size)
 
     def part(self, mask: int) -> Any:
         return self.parts.get(mask, _number(0))
 
-    def _summed(self, terms: Sequence[tuple[int, Any]]) -> "Jet":
+    def _summed(self, terms: Sequence[tuple[int, Any]]) -> Jet:
         masks = sorted({mask for mask, _ in terms})
         return Jet({m: reduce(ps.add, [term for mask, term in terms if mask == m]) for m in masks}, self.size)
 
-    def __add__(self, other: Any) -> "Jet":
+    def __add__(self, other: Any) -> Jet:
         return self._summed([*self.parts.items(), *self.like(other).parts.items()])
 
-    def __neg__(self) -> "Jet":
+    def __neg__(self) -> Jet:
         return Jet({mask: -part for mask, part in self.parts.items()}, self.size)
 
-    def __sub__(self, other: Any) -> "Jet":
+    def __sub__(self, other: Any) -> Jet:
         return self + -self.like(other)
 
-    def __mul__(self, other: Any) -> "Jet":
+    def __mul__(self, other: Any) -> Jet:
         pairs = product(self.parts.items(), self.like(other).parts.items())
         return self._summed([(i | j, a * b) for (i, a), (j, b) in pairs if not i & j])
 
-    def __truediv__(self, other: "Jet") -> "Jet":
+    def __truediv__(self, other: Jet) -> Jet:
         inverse, quotient = _number(1) / other.parts[0], dict[int, Any]()
         for mask in range(self.size):
             known = [
@@ -66,7 +66,7 @@ class Jet:
             quotient[mask] = reduce(ps.sub, known, self.part(mask)) * inverse
         return Jet(quotient, self.size)
 
-    def where(self, condition: Any, otherwise: "Jet") -> "Jet":
+    def where(self, condition: Any, otherwise: Jet) -> Jet:
         masks = sorted({*self.parts, *otherwise.parts})
         return Jet({mask: ps.switch(condition, self.part(mask), otherwise.part(mask)) for mask in masks}, self.size)
 

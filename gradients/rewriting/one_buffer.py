@@ -33,7 +33,7 @@ class _Write:
     views: tuple[tuple[View, Sequence[Variable]], ...]
     value: Variable
 
-    def under(self, view: View, operands: Sequence[Variable]) -> "_Write":
+    def under(self, view: View, operands: Sequence[Variable]) -> _Write:
         return _Write(((view, operands), *self.views), self.value)
 
     @property
@@ -49,7 +49,7 @@ class _Writes:
     n_buffers: int = 0  # how many arrays of zeros it takes as it stands
     absorbed: list[Apply] = field(default_factory=list)
 
-    def extend(self, other: "_Writes") -> None:
+    def extend(self, other: _Writes) -> None:
         self.writes += other.writes
         self.n_buffers += other.n_buffers
         self.absorbed += other.absorbed

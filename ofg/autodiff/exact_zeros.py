@@ -51,7 +51,7 @@ class Term:
     infinite: Mask = ()  # where a tangent belongs to a value that stays infinite
     met: Hazard = Hazard.NONE
 
-    def applied(self, primal: Variable, mask: Mask | None = None) -> "Term":
+    def applied(self, primal: Variable, mask: Mask | None = None) -> Term:
         """With these pending conditions, or all, written into the graph."""
         if not (mask := self.pending if mask is None else mask):
             return self
@@ -61,11 +61,11 @@ class Term:
     def value(self, primal: Variable) -> Variable:
         return self.applied(primal).raw
 
-    def only(self, keeps: Callable[[Condition], bool]) -> "Term":
+    def only(self, keeps: Callable[[Condition], bool]) -> Term:
         kept: dict[str, Any] = {name: tuple(filter(keeps, getattr(self, name))) for name in _MASKS}
         return replace(self, **kept)
 
-    def with_raw(self, raw: Any) -> "Term":
+    def with_raw(self, raw: Any) -> Term:
         return replace(self, raw=raw) if isinstance(raw.type, DenseTensorType) else Term(raw)
 
 
@@ -177,7 +177,7 @@ def _indicators(linear: Any, primals: Sequence[Any], seeds: Sequence[Term], kind
         ones, mask = pt.ones_like(primal, seed.raw.dtype), either(*(getattr(seed, kind) for kind in kinds))
         return masks.zeroed(ones, mask, primal)
 
-    return linear(list(map(indicator, seeds, primals)))
+    return linear(list(map(indicator, seeds, primals, strict=True)))
 
 
 def _rearranged(node: Apply, term: Term, shared: Term, indicators: Any, position: int, is_forward: bool) -> Term:

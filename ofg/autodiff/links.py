@@ -82,7 +82,7 @@ class Links:
     nulls: tuple[tuple[int, str], ...] = ()
 
     @classmethod
-    def of(cls, terms: Sequence[Variable]) -> "Links":
+    def of(cls, terms: Sequence[Variable]) -> Links:
         nulls = tuple((1 << position, why_null(term)) for position, term in enumerate(terms) if is_null(term))
         return cls(mask_of(not is_disconnected(term) for term in terms), nulls)
 
@@ -94,22 +94,22 @@ class Links:
     def live_mask(self) -> int:
         return self.mask & ~self.null_mask
 
-    def __or__(self, other: "Links") -> "Links":
+    def __or__(self, other: Links) -> Links:
         """Links along either of two paths."""
         added = other.only(~self.null_mask).nulls if other.nulls else ()
         return Links(self.mask | other.mask, self.nulls + added)
 
-    def __and__(self, other: "Links") -> "Links":
+    def __and__(self, other: Links) -> Links:
         """Links that two descriptions of one op both allow."""
         return (self | other).only(self.mask & other.mask)
 
-    def only(self, mask: int) -> "Links":
+    def only(self, mask: int) -> Links:
         return Links(self.mask & mask, tuple((part & mask, why) for part, why in self.nulls if part & mask))
 
     def reason(self, position: int) -> str | None:
         return next((why for part, why in self.nulls if part >> position & 1), None)
 
-    def compose(self, upstream: Sequence["Links"]) -> "Links":
+    def compose(self, upstream: Sequence[Links]) -> Links:
         """Follow these links on through each source's own links."""
         result = Links()
         for position in positions(self.mask):
@@ -117,7 +117,7 @@ class Links:
             result |= step if why is None or not step.mask else step | Links(step.mask, ((step.mask, why),))
         return result
 
-    def outcome(self, seeds: "Links") -> Variable | None:
+    def outcome(self, seeds: Links) -> Variable | None:
         """The target's term if the links alone decide it, or None if it has to be computed."""
         reached = seeds.only(self.mask) | self.only(seeds.mask)
         if reached.nulls:

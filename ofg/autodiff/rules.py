@@ -21,6 +21,7 @@ from ofg.graph.python_values import guard
 from ofg.graph.rebuilding import dtype_of, substitute, term_dtype, term_placeholder
 from ofg.graph.retyping import adapt_argument, retype
 from ofg.graph.trees import Tree, lowered
+from ofg.pickling import require_own_bytecode
 
 
 class Mode(StrEnum):
@@ -30,7 +31,7 @@ class Mode(StrEnum):
     FORWARD = "pushforward"
 
     @property
-    def other(self) -> "Mode":
+    def other(self) -> Mode:
         return Mode.FORWARD if self is Mode.REVERSE else Mode.REVERSE
 
     def sides[T](self, inputs: T, outputs: T) -> tuple[T, T]:
@@ -89,6 +90,10 @@ class Rule:
         if not isinstance(self.source, tuple):
             return self.source
         return [entry.type if isinstance(entry, Variable) else entry for entry in self.source]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        require_own_bytecode(self.source if isinstance(self.source, tuple) else [self.source])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Rule) or self.mode != other.mode:
@@ -159,7 +164,7 @@ class _Call:
             # One that does arithmetic on them raises, and has them taken out of its graph instead.
             try:
                 return self._run(seeds)
-            except (TypeError, AttributeError, ValueError, AssertionError, NotImplementedError):
+            except TypeError, AttributeError, ValueError, AssertionError, NotImplementedError:
                 pass
         results = self._run([absent.get(position, seed) for position, seed in enumerate(seeds)])
         primals = {term: self.seed_primals[position] for position, term in absent.items() if dtype_of(term)}

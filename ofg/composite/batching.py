@@ -28,12 +28,12 @@ from ofg.graph.vectorizing import BatchShape, batch_rank, loop_over_rows, vector
 
 
 def vectorize(op: Any, node: Apply, *arguments: Variable) -> list[Variable]:
-    if not any(map(batch_rank, arguments, node.inputs)):
+    if not any(map(batch_rank, arguments, node.inputs, strict=True)):
         return op.make_node(*arguments).outputs
     results = batched_node(op, arguments).outputs
     # A constant argument may have fixed a length that the body does not know.
     shapes = [getattr(output.type, "shape", ()) for output in node.outputs]
-    return list(map(with_static_lengths, results, shapes))
+    return list(map(with_static_lengths, results, shapes, strict=True))
 
 
 def batched_node(op: Any, arguments: Sequence[Variable], keeps_core: bool = False) -> Apply:
@@ -113,7 +113,7 @@ def _batched_graph(owner: Any, outputs: list[Variable], given: dict[Variable, Va
     used = _used(list(given), outputs)
     captured = captured_variables(used, outputs)
     op, arguments = owner.plain([*used, *captured], outputs), [*(given[own] for own in used), *captured]
-    is_batched = any(map(batch_rank, arguments, op.body.inputs))
+    is_batched = any(map(batch_rank, arguments, op.body.inputs, strict=True))
     return (batched_node(op, arguments) if is_batched else op.make_node(*arguments)).outputs
 
 
@@ -127,7 +127,7 @@ def definition_with_core(core: Any, inputs: list[Variable], outputs: list[Variab
     if outputs is None:
         outputs = loop_over_rows(core, inputs, raggedness(body, _varies(inputs, body)).outputs)
     # A pullback sums over its cotangents, which is right only if they all have the whole batch.
-    outputs = list(map(BatchShape(inputs, core.body.inputs).spread, outputs, core.body.outputs))
+    outputs = list(map(BatchShape(inputs, core.body.inputs).spread, outputs, core.body.outputs, strict=True))
     return Definition(Body(inputs, outputs), {}, core=core)
 
 

@@ -60,7 +60,7 @@ class Connections:
     def __repr__(self) -> str:
         rows, notes = self._layout()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *notes])
+        return "\n".join([*("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows), *notes])
 
     def _repr_html_(self) -> str:
         (headings, *rows), notes = self._layout()

@@ -30,7 +30,7 @@ from ofg.graph.generators import with_next_generators
 from ofg.graph.python_values import Watch, has_python_value, stand_in, value_key
 from ofg.graph.rebuilding import captured_variables, core_op, dtype_of, placeholder
 from ofg.graph.trees import Tree, flatten, lowered
-from ofg.pickling import HoldsFunctions
+from ofg.pickling import HoldsFunctions, require_own_bytecode
 
 _ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.Sign, ps.IntDiv)
 
@@ -47,7 +47,7 @@ class _Trace:
 class _Tracer:
     """A function, with what one of its traces tells its rules."""
 
-    function: "TracedOp"
+    function: TracedOp
     static: Mapping[str, Any]
     from_python: Sequence[int]
     trees: tuple[Tree, Tree]
@@ -227,6 +227,10 @@ class TracedOp(HoldsFunctions):
         op = op.redefined(replace(op.definition, rules=tracer.rules(), n_captured=len(captured)))
         op.traced_from, op.tracer = self._token, tracer
         return _Trace(op, captured, structure, is_general=not watch.has_looked)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        require_own_bytecode([self._function])
 
     def __repr__(self) -> str:
         return f"<ofg.op {self._name}{self._signature}>"

@@ -19,7 +19,7 @@ def node_at_higher_rank(op: Any, arguments: Sequence[Variable]) -> Apply:
     """A call of an elementwise op whose arguments broadcast against each other, as they would inline."""
     inputs = op.body.inputs
     rank = max(getattr(variable.type, "ndim", 0) for variable in [*inputs, *op.body.outputs])
-    extra = list(map(batch_rank, arguments, inputs))
+    extra = list(map(batch_rank, arguments, inputs, strict=True))
     if all(own.type.ndim == rank for own, count in zip(inputs, extra, strict=True) if count):
         return batched_node(op, arguments)
     # The new axes of an input of lower rank line up with the other inputs' own, so they are no batch.
@@ -37,7 +37,7 @@ def node_at_higher_rank(op: Any, arguments: Sequence[Variable]) -> Apply:
 
 def at_any_rank(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
     """Remake an elementwise node on inputs of a higher rank."""
-    if not any(map(batch_rank, inputs, node.inputs)):
+    if not any(map(batch_rank, inputs, node.inputs, strict=True)):
         return copy_node(node, inputs)
     if isinstance(node.op, DimShuffle):
         return [pt.atleast_Nd(inputs[0], n=node.outputs[0].type.ndim)]

@@ -156,7 +156,7 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         new._define(definition)
         return new
 
-    def plain(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> "OpFromGraph":
+    def plain(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> OpFromGraph:
         """An op of the same name for another graph, which is always inlined."""
         return OpFromGraph(inputs, outputs, inline=True, name=self.name)
 

@@ -15,7 +15,7 @@ class UnionFind[T: Hashable]:
             member = self._parents[member]
         return member
 
-    def copy(self) -> "UnionFind[T]":
+    def copy(self) -> UnionFind[T]:
         twin = UnionFind[T]()
         twin._parents = dict(self._parents)
         return twin

@@ -49,7 +49,7 @@ class Loop:
     until: Any = None
 
     @classmethod
-    def of(cls, op: Any, step: Any, inputs: Sequence[Any]) -> "Loop":
+    def of(cls, op: Any, step: Any, inputs: Sequence[Any]) -> Loop:
         """`step` is the op's inner graph, and `inputs` has anything for each input of a node."""
         info, inputs = op.info, list(inputs)
         given, read, written = iter(inputs[1 + info.n_seqs :]), iter(step.inputs[info.n_seqs :]), iter(step.outputs)
@@ -96,7 +96,7 @@ class Loop:
         )
         return [*traced, *self.collected, *untraced, *[self.until] * (self.until is not None)]
 
-    def substituted(self, replacements: Mapping[Variable, Variable]) -> "Loop":
+    def substituted(self, replacements: Mapping[Variable, Variable]) -> Loop:
         new = dict(zip(self.results, substitute(self.results, replacements), strict=True))
         states = [replace(s, writes={tap: new[value] for tap, value in s.writes.items()}) for s in self.states]
         return replace(self, states=states, collected=[new[v] for v in self.collected], until=new.get(self.until))

@@ -97,7 +97,7 @@ def _tracked(name: str, compute: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 with np.errstate(all="ignore"):
                     value = compute(np.asarray(first), *rest)
-            except (ArithmeticError, IndexError, TypeError, ValueError):
+            except ArithmeticError, IndexError, TypeError, ValueError:
                 return result
         derived = _new(result, _Origin(value, frozenset().union(*(origin.watches for origin in origins)), refusal))
         derived.tag.__update__(result.tag)

@@ -18,7 +18,7 @@ class Tree:
 
     kind: Any = None
     keys: tuple[Any, ...] = ()
-    children: tuple["Tree", ...] = ()
+    children: tuple[Tree, ...] = ()
     dims: tuple[str, ...] | None = None  # of a leaf with named dimensions, which ops take as a plain tensor
 
     @property

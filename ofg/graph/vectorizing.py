@@ -48,7 +48,7 @@ class BatchShape:
         # Counted from the right, as broadcasting aligns them: the axes that are not statically of length 1.
         self.full_axes = frozenset(axis - self.ndim for axis, length in enumerate(self.static) if length != 1)
 
-    def covers(self, other: "BatchShape") -> bool:
+    def covers(self, other: BatchShape) -> bool:
         return self.ndim >= other.ndim and self.full_axes >= other.full_axes
 
     def spread(self, batched: Any, core: Variable) -> Any:
@@ -83,7 +83,7 @@ def vectorize_body(body: Body, inputs: Sequence[Variable]) -> list[Variable]:
 
     def remake(node: Apply, arguments: list[Variable]) -> Sequence[Variable]:
         if any(isinstance(argument.type, RandomType) for argument in arguments):  # each row must draw anew
-            arguments = list(map(restored, arguments, node.inputs))
+            arguments = list(map(restored, arguments, node.inputs, strict=True))
         arrays = {array: core for argument in arguments for array, core in lacks.get(argument, {}).items()}
         if isinstance(node.op, Shape | Shape_i):
             arrays[arguments[0]] = node.inputs[0]
@@ -91,12 +91,12 @@ def vectorize_body(body: Body, inputs: Sequence[Variable]) -> list[Variable]:
         lacks.update(dict.fromkeys(results, arrays) if arrays else {})
         return results
 
-    return list(map(restored, body.bind(inputs, remake), body.outputs))
+    return list(map(restored, body.bind(inputs, remake), body.outputs, strict=True))
 
 
 def _vectorize_node(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
     op = node.op
-    if not any(map(batch_rank, inputs, node.inputs)):
+    if not any(map(batch_rank, inputs, node.inputs, strict=True)):
         return copy_node(node, inputs)
     if isinstance(op, ViewOp):  # such as disconnected_grad, which stock would run in a loop
         return op.make_node(*inputs).outputs
@@ -108,10 +108,10 @@ def _vectorize_node(node: Apply, inputs: list[Any]) -> Sequence[Variable]:
         return [lengths[first + op.i]] if isinstance(op, Shape_i) else MakeVector().make_node(*lengths[first:]).outputs
     batch = BatchShape(inputs, node.inputs)
     if isinstance(op, IfElse) and all(inputs[0].type.broadcastable):  # stock's loop cannot run a lazy op
-        branches, n = list(map(batch.spread, inputs[1:], node.inputs[1:])), len(node.outputs)
+        branches, n = list(map(batch.spread, inputs[1:], node.inputs[1:], strict=True)), len(node.outputs)
         return [ifelse(inputs[0].squeeze(), *pair) for pair in zip(branches[:n], branches[n:], strict=True)]  # type: ignore[misc]
     if isinstance(op, Join):
-        inputs = list(map(batch.spread, inputs, node.inputs))
+        inputs = list(map(batch.spread, inputs, node.inputs, strict=True))
     if isinstance(op, CheckAndRaise):  # stock takes only one condition
         inputs = [inputs[0], reduce(pt.and_, map(pt.as_tensor_variable, inputs[1:]))]
     batched = compat.vectorize_node(op, node, *inputs)

@@ -87,7 +87,7 @@ def _with_masks_outside(
     if absorbs:
         groups = [[placeholder(part) for part in parts] for _, parts in passed]
         ways = [how for how, _ in passed]
-        arguments = list(map(_assemble, ways, groups, body.inputs))
+        arguments = list(map(_assemble, ways, groups, body.inputs, strict=True))
         body = Body([part for group in groups for part in group], body.bind(arguments))
     body = state.stabilized(body)
     pairs = [_unmasked(output) for output in body.outputs]

@@ -34,7 +34,7 @@ class Call(OpFromGraph, compat.FinalizedOpFromGraph):
 @dataclass(eq=False, slots=True)
 class _Value:
     type: Type
-    step: "_Step | None" = None
+    step: _Step | None = None
     constant: Constant | None = None  # one of a body's own; the outer graph's constants are arguments
 
     @property
@@ -48,7 +48,7 @@ class _Step:
     node: Apply
     inputs: Sequence[_Value]
     # None for a view, which each call takes for itself: returning one would mean copying it.
-    home: "_Frame | None"
+    home: _Frame | None
     outputs: Sequence[_Value] = ()
     is_live: bool = False
 
@@ -57,8 +57,8 @@ class _Step:
 class _Frame:
     """One call, or the outer graph."""
 
-    path: tuple["_Frame", ...] = ()
-    items: list["_Step | _Frame"] = field(default_factory=list)
+    path: tuple[_Frame, ...] = ()
+    items: list[_Step | _Frame] = field(default_factory=list)
     inputs: dict[_Value, None] = field(default_factory=dict)
     outputs: dict[_Value, None] = field(default_factory=dict)
 

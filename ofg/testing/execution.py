@@ -61,7 +61,7 @@ def _shape_claims(node: Any, job: Job) -> list[tuple[Variable, Variable]]:
     with blaming("infer_shape", f"{node.op}.infer_shape", **job.where):
         try:
             inferred = node.op.infer_shape(node, shapes)
-        except (ShapeError, NotImplementedError):
+        except ShapeError, NotImplementedError:
             return []
         return [
             (output, pt.as_tensor([pt.cast(length, "int64") for length in shape], dtype="int64"))

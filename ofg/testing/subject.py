@@ -32,7 +32,7 @@ class Subject:
     node: Apply | None = None  # if the subject is one op, so that its methods can be called directly
     earlier_modes: tuple[str, ...] = ()  # if it is itself a derivative, how that was taken
     earlier_size: float = 0.0  # and how large the values were that it came from
-    wide: "Subject | None" = None  # the same in float64, where finite differences are much sharper
+    wide: Subject | None = None  # the same in float64, where finite differences are much sharper
 
     @property
     def order(self) -> int:
@@ -104,7 +104,7 @@ def retraced(function: Callable[..., Any], subject: Subject, dtype: str) -> Subj
         arrays = [array.astype(dtype) if array.dtype.kind == "f" else array for array in subject.point]
     try:
         return _trace(function, arrays, subject.wrt)
-    except (TypeError, ValueError, NotImplementedError, AssertionError):
+    except TypeError, ValueError, NotImplementedError, AssertionError:
         return None
 
 
@@ -120,7 +120,7 @@ def _trace(function: Callable[..., Any], arrays: list[np.ndarray], wrt: list[int
     try:
         inputs = [_input(array, tuple(1 if n == 1 else None for n in array.shape)) for array in arrays]
         result = function(*inputs)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         inputs = [_input(array, array.shape) for array in arrays]
         result = function(*inputs)
     results = flatten(result)[0]

@@ -393,7 +393,7 @@ def check(seed, mode=MODE):
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         try:
             stock, _ = results(*arguments)
-        except (NotImplementedError, RuntimeError, ValueError, TypeError, AttributeError):
+        except NotImplementedError, RuntimeError, ValueError, TypeError, AttributeError:
             return Counter(refused_by_stock=1)
         with ofg.enable():
             ours, is_ours = results(*arguments)

@@ -179,7 +179,7 @@ def check_random_chain(seed, mode):
         values = rng.choice([-9, -3, -2, -1, -1, 1, 1, 2, 3, 9, 0], count, p=[0.04, *[0.11] * 8, 0.04, 0.04]).tolist()
         try:
             expected = numpy_gradient([lambda a, values=values: read(a, values)], point)[reverse]
-        except (IndexError, ValueError):  # out of range, or a step of zero
+        except IndexError, ValueError:  # out of range, or a step of zero
             with pytest.raises((IndexError, ValueError)):
                 compiled(point, *values)
         else:

@@ -71,7 +71,7 @@ RAGGED = {
 def test_each_row_may_have_lengths_of_its_own(name):
     out = OpFromGraph([x, n], [RAGGED[name]()])(x, n)
     one_row = compile_graph([x, n], derivatives(out, x), PLAIN)
-    expected = map(np.stack, zip(*map(one_row, ROWS, COUNTS), strict=True))
+    expected = map(np.stack, zip(*map(one_row, ROWS, COUNTS, strict=True), strict=True))
     for got, wanted in zip(evaluate(derivatives(batched(out), M), TABLE, PLAIN), expected, strict=True):
         assert_allclose(got, wanted, rtol=1e-12, atol=1e-14, strict=True)
 

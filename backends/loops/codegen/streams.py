@@ -22,7 +22,7 @@ from ofg.backends.loops.simd.vectors import Lanes, MutableVector, Vector
 class Indexing:
     """An index operand, and the axis that it picks from."""
 
-    indices: "Segment"
+    indices: Segment
     stride: Integer
     length: Integer
     fail_if: Callable[[Int], None]

@@ -167,7 +167,7 @@ class UnrolledNest:
     def _combined(self, combine: str, first: Sequence[Sequence[Element]], second: Sequence[Sequence[Element]]) -> Any:
         """Row by row and element by element."""
         sides = (packed(self._padded(rows), self._wide.width) for rows in (first, second))
-        results = elements_of(map(COMBINE[combine], *sides))  # type: ignore[index]
+        results = elements_of(map(COMBINE[combine], *sides, strict=True))  # type: ignore[index]
         n, step = len(first[0]), len(self._padded(first)) // len(first)
         return [results[row * step : row * step + n] for row in range(len(first))]
 

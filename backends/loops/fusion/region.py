@@ -41,7 +41,7 @@ class Region(compat.FinalizedOpFromGraph):
     def plan(self, tuning: Tuning, assumptions: Assumptions = Assumptions()) -> Plan:  # noqa: B008
         return plan_region(self.body.inputs, self.body.outputs, tuning, assumptions, self.destroy_map)
 
-    def overwriting(self, destroy_map: Mapping[int, Any]) -> "Region":
+    def overwriting(self, destroy_map: Mapping[int, Any]) -> Region:
         twin = copy(self)
         twin.destroy_map = dict(destroy_map)
         return twin

@@ -13,14 +13,14 @@ from ofg.graph.equivalence import UnionFind
 class Dim:
     """An axis to loop over. Two of equal length may be united, so that their loops fuse, unless one loop needs both."""
 
-    def __init__(self, length: SymInt, loop: object, classes: "UnionFind[Dim]") -> None:
+    def __init__(self, length: SymInt, loop: object, classes: UnionFind[Dim]) -> None:
         self.length, self._loops, self._classes = length, {loop}, classes
 
     @property
-    def root(self) -> "Dim":
+    def root(self) -> Dim:
         return self._classes.find(self)
 
-    def unite(self, other: "Dim") -> bool:
+    def unite(self, other: Dim) -> bool:
         small, large = sorted((self.root, other.root), key=lambda dim: len(dim._loops))
         if small is not large and small._loops.isdisjoint(large._loops):
             self._classes.merge(small, into=large)
@@ -41,7 +41,7 @@ class Array:
     dtype: str
     shape: Sequence[SymInt]
     dims: Dims
-    block: "Block | None" = field(default=None, kw_only=True)  # that makes it
+    block: Block | None = field(default=None, kw_only=True)  # that makes it
     origin: Any = field(default=None, kw_only=True)  # the node that it comes from
 
 
@@ -79,7 +79,7 @@ class Computed(Array):
     """An elementwise op or, where `op` is a position, that output of its only operand."""
 
     op: ScalarOp | int
-    operands: Sequence["Access"]
+    operands: Sequence[Access]
     stage: int
 
 
@@ -106,7 +106,7 @@ class View:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, array: Array) -> "View":
+    def of(cls, array: Array) -> View:
         axes = tuple(Axis(length, ((axis, 1),), is_whole=True) for axis, length in enumerate(array.shape))
         return cls(array, (0,) * len(axes), axes)
 
@@ -127,7 +127,7 @@ class Access:
     dims: Dims
     is_local: bool  # whether the array is of the same block, without which their loops cannot fuse
     stage: int
-    lookups: Sequence[tuple[Axis, "Access", int]] = ()  # each with the site of its bounds check
+    lookups: Sequence[tuple[Axis, Access, int]] = ()  # each with the site of its bounds check
 
     @property
     def array(self) -> Array:
@@ -175,7 +175,7 @@ class Task:
 class LoopTask(Task):
     counter: Symbol
     count: SymInt
-    body: Sequence["Block"]
+    body: Sequence[Block]
     until: SymInt
     n_taken: Symbol
 
@@ -183,8 +183,8 @@ class LoopTask(Task):
 @dataclass(eq=False)
 class BranchTask(Task):
     condition: SymInt
-    if_true: Sequence["Block"]
-    if_false: Sequence["Block"]
+    if_true: Sequence[Block]
+    if_false: Sequence[Block]
 
 
 @dataclass(eq=False)

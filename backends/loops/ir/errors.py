@@ -17,7 +17,7 @@ class Error(NamedTuple):
     message: str
 
     @classmethod
-    def verbatim(cls, kind: type[Exception], message: str) -> "Error":
+    def verbatim(cls, kind: type[Exception], message: str) -> Error:
         return cls(kind, message.replace("{", "{{").replace("}", "}}"))
 
 

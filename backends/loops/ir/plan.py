@@ -223,7 +223,7 @@ class Loop:
 
     counter: Symbol
     count: SymInt
-    body: tuple["Statement", ...]
+    body: tuple[Statement, ...]
     until: SymInt
     n_taken: Symbol
 
@@ -231,8 +231,8 @@ class Loop:
 @dataclass(frozen=True)
 class Branch:
     condition: SymInt
-    if_true: tuple["Statement", ...]
-    if_false: tuple["Statement", ...]
+    if_true: tuple[Statement, ...]
+    if_false: tuple[Statement, ...]
 
 
 @dataclass(frozen=True)

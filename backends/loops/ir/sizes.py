@@ -36,7 +36,7 @@ class Unreachable(Exception):
 class Sizes:
     """`emit` takes each new statement, and `site` numbers an error of the op that is being translated."""
 
-    def __init__(self, emit: Callable[[Any], None], site: Callable[[Error], int], outer: "Sizes | None" = None) -> None:
+    def __init__(self, emit: Callable[[Any], None], site: Callable[[Error], int], outer: Sizes | None = None) -> None:
         self._emit, self._site = emit, site
         self.definitions: list[Define | None] = outer.definitions if outer else []  # of each symbol
         self.equalities: list[tuple[SymInt, SymInt]] = outer.equalities if outer else []  # in any scope
@@ -67,7 +67,7 @@ class Sizes:
         """The representative of all the numbers that are checked to equal this one: a constant, or the oldest."""
         return self._equal.find(number)
 
-    def hoisted(self, number: SymInt, outer: "Sizes") -> SymInt | None:
+    def hoisted(self, number: SymInt, outer: Sizes) -> SymInt | None:
         """The number in terms of the enclosing scope, unless it depends on a counter or on what is read here."""
         if isinstance(number := self.canonical(number), int) or number.number < self._first:
             return number

@@ -63,7 +63,7 @@ class Program:
 
 
 class Scope:
-    def __init__(self, program: Program, outer: "Scope | None" = None) -> None:
+    def __init__(self, program: Program, outer: Scope | None = None) -> None:
         self.program = program
         self.blocks = [Block()]
         self.sizes: Sizes = Sizes(
@@ -198,7 +198,7 @@ class Scope:
             self._check_assertion(*assertion)
 
     @contextmanager
-    def running(self) -> Iterator["Scope"]:
+    def running(self) -> Iterator[Scope]:
         """A check that is certain to fail skips the rest of the `with` block."""
         origin = self.program.origin
         try:
@@ -324,7 +324,7 @@ class Scope:
         self._start(CallTask(reads, writes, routine, [*outputs, *inputs], numbers))
 
     @contextmanager
-    def loop(self, count: SymInt) -> Iterator[tuple["Scope", SymInt, SymInt]]:
+    def loop(self, count: SymInt) -> Iterator[tuple[Scope, SymInt, SymInt]]:
         """Gives the body's scope, the counter, and how many steps were taken, which is known after the next barrier."""
         n_taken, body = self.sizes.symbol(), Scope(self.program, self)
         counter = body.sizes.symbol()
@@ -333,7 +333,7 @@ class Scope:
         touched = body._outside
         self._start(LoopTask(touched.reads, touched.writes, counter, count, body.blocks, body.until, n_taken))
 
-    def branch(self, condition: SymInt, if_true: "Scope", if_false: "Scope") -> None:
+    def branch(self, condition: SymInt, if_true: Scope, if_false: Scope) -> None:
         first, second = if_true._outside, if_false._outside
         reads, writes = first.reads | second.reads, first.writes | second.writes
         self._start(BranchTask(reads, writes, condition, if_true.blocks, if_false.blocks))

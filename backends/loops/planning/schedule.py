@@ -168,7 +168,7 @@ class Schedule:
     def _order_writes(self) -> list[PendingNest]:
         """List scheduling: a nest takes every ready write of its space and stage, and the critical path goes first."""
         units, inputs, hazards = self._dependences()
-        waits, heights = list(map(or_, inputs, hazards)), [0] * len(units)
+        waits, heights = list(map(or_, inputs, hazards, strict=True)), [0] * len(units)
         for later in reversed(range(len(units))):
             for earlier in _bits(waits[later]):
                 heights[earlier] = max(heights[earlier], heights[later] + 1)

@@ -64,7 +64,7 @@ def _merge_batch(fgraph: FunctionGraph, node: Any) -> list[Variable] | None:
     if raggedness(body, [batch_rank(*pair) > 0 for pair in zip(inner, body.inputs, strict=True)]).needs_loop:
         return None
     spread = BatchShape(inner, body.inputs).spread
-    outputs = list(map(spread, vectorize_body(body, inner), body.outputs))
+    outputs = list(map(spread, vectorize_body(body, inner), body.outputs, strict=True))
     n_stacked = n_traces + op.info.n_nit_sot
     results: list[Any] = rebuild_node(node, inputs, _with_step(op, inner, outputs))
     return [pt.moveaxis(result, 0, rank) if i < n_stacked else result for i, result in enumerate(results)]

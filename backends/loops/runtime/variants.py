@@ -33,7 +33,7 @@ _CALLBACK = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
 
 _exceptions: dict[int, Callable[[], BaseException]] = {}  # by thread. Numba asks twice, and a traceback holds arrays.
 _tables: dict[str, Any] = {}  # by symbol. Code that Numba has linked may refer to one for good.
-_named: WeakValueDictionary[str, "Variants"] = WeakValueDictionary()
+_named: WeakValueDictionary[str, Variants] = WeakValueDictionary()
 
 
 def last_exception() -> BaseException:
@@ -84,7 +84,7 @@ class Variants:
 
     @classmethod
     @global_compiler_lock
-    def named(cls, plan: Plan, planner: Callable[[Assumptions], Plan], target: Target) -> tuple["Variants", str]:
+    def named(cls, plan: Plan, planner: Callable[[Assumptions], Plan], target: Target) -> tuple[Variants, str]:
         """With a symbol for their table, which is the same in each process. It lasts as long as they are kept."""
         contents = _digests(plan)
         name = "ofg_table_" + sha256(repr((kernel_name(plan, target), plan.sites, contents)).encode()).hexdigest()

@@ -24,8 +24,8 @@ def as_value(number: Integer) -> ir.Value:
     return ir.IntType(1)(number) if isinstance(number, bool) else WORD(int(number))
 
 
-def _operation(name: str, neutral: int | None = None, swap: bool = False) -> Callable[["Int", Integer], "Int"]:
-    def method(self: "Int", other: Integer) -> "Int":
+def _operation(name: str, neutral: int | None = None, swap: bool = False) -> Callable[[Int, Integer], Int]:
+    def method(self: Int, other: Integer) -> Int:
         if type(other) is int and other == neutral:
             return self
         operands = self.value, as_value(other)
@@ -34,7 +34,7 @@ def _operation(name: str, neutral: int | None = None, swap: bool = False) -> Cal
     return method
 
 
-def _comparison(symbol: str) -> Callable[["Int", Integer], Any]:
+def _comparison(symbol: str) -> Callable[[Int, Integer], Any]:
     return lambda self, other: Int(self.builder, self.builder.icmp_signed(symbol, self.value, as_value(other)))
 
 
@@ -54,10 +54,10 @@ class Int:
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
-    def __invert__(self) -> "Int":
+    def __invert__(self) -> Int:
         return Int(self.builder, self.builder.not_(self.value))
 
-    def is_outside(self, length: Integer) -> "Int":
+    def is_outside(self, length: Integer) -> Int:
         """Whether this is negative, or not below the length."""
         return Int(self.builder, self.builder.icmp_unsigned(">=", self.value, as_value(length)))
 
@@ -68,7 +68,7 @@ class Int:
 class MutableInt:
     """An integer that changes as the code runs."""
 
-    def __init__(self, code: "Code", initial: Integer) -> None:
+    def __init__(self, code: Code, initial: Integer) -> None:
         self._builder = code.builder
         with self._builder.goto_entry_block():
             self._pointer = self._builder.alloca(WORD)

@@ -43,19 +43,19 @@ class Lanes:
     def builder(self) -> Any:
         return self.code.builder
 
-    def on(self, code: Code, width: int) -> "Lanes":
+    def on(self, code: Code, width: int) -> Lanes:
         return replace(self, code=code, width=width)
 
     def type_of(self, dtype: np.dtype, in_memory: bool = False) -> ir.VectorType:
         return ir.VectorType(element_type(dtype, in_memory), self.width)
 
-    def constant(self, value: Any, dtype: DTypeLike) -> "Vector":
+    def constant(self, value: Any, dtype: DTypeLike) -> Vector:
         """The same number in every lane, or one number for each."""
         dtype = np.dtype(dtype)
         values = np.broadcast_to(np.asarray(value).astype(dtype), self.width)
         return Vector(self, ir.Constant(self.type_of(dtype), values.tolist()), dtype)
 
-    def coefficient(self, value: float, dtype: np.dtype) -> "Vector":
+    def coefficient(self, value: float, dtype: np.dtype) -> Vector:
         """A constant that is read from memory where it is used. LLVM would broadcast it into a scarce register."""
         module, name = self.builder.module, f"{dtype.name}x{self.width}_{value.hex()}"
         if name not in module.globals:
@@ -65,26 +65,26 @@ class Lanes:
         loaded.set_metadata("invariant.load", module.add_metadata([]))
         return Vector(self, loaded, dtype)
 
-    def of(self, singles: Sequence["Vector"]) -> "Vector":
+    def of(self, singles: Sequence[Vector]) -> Vector:
         value = ir.Constant(self.type_of(singles[0].dtype), None)
         for lane, single in enumerate(singles):
             value = self.builder.insert_element(value, single.lane(0), _INT32(lane))
         return Vector(self, value, singles[0].dtype)
 
-    def splat(self, single: "Vector") -> "Vector":
+    def splat(self, single: Vector) -> Vector:
         return single.shuffled([0] * self.width)
 
-    def of_int(self, number: Integer, dtype: DTypeLike) -> "Vector":
+    def of_int(self, number: Integer, dtype: DTypeLike) -> Vector:
         single, words = self.on(self.code, 1), np.dtype("int64")
         return self.splat(
             Vector(single, self.builder.bitcast(as_value(number), single.type_of(words)), words).astype(dtype)
         )
 
-    def load(self, address: Integer, dtype: np.dtype) -> "Vector":
+    def load(self, address: Integer, dtype: np.dtype) -> Vector:
         pointer = self.code.pointer(address, self.type_of(dtype, in_memory=True))
         return Vector(self, self.builder.load(pointer, align=1), _stored_as(dtype)).astype(dtype)
 
-    def load_where(self, valid: "Vector", address: Integer, dtype: np.dtype) -> "Vector":
+    def load_where(self, valid: Vector, address: Integer, dtype: np.dtype) -> Vector:
         """Floats, and zero in the other lanes, whose memory is not touched. One lane is always valid."""
         if self.width == 1:
             return self.load(address, dtype)
@@ -97,7 +97,7 @@ class Lanes:
         result: Any,
         dtype: np.dtype,
         address: Integer,
-        valid: "Vector",
+        valid: Vector,
         before: Any = (),
         after: Any = (),
     ) -> ir.Value:
@@ -111,8 +111,8 @@ def _stored_as(dtype: np.dtype) -> np.dtype:
     return np.dtype("uint8") if dtype == BOOL else dtype
 
 
-def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., "Vector"]:
-    def method(self: "Vector", other: Operand) -> "Vector":
+def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., Vector]:
+    def method(self: Vector, other: Operand) -> Vector:
         emit = getattr(self.builder, on_floats if self.is_float else on_integers)
         operands = self.value, self.like(other).value
         return Vector(self.lanes, emit(*(reversed(operands) if swap else operands)), self.dtype)
@@ -120,8 +120,8 @@ def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callabl
     return method
 
 
-def _comparison(symbol: str) -> Callable[..., "Vector"]:
-    def method(self: "Vector", other: Operand) -> "Vector":
+def _comparison(symbol: str) -> Callable[..., Vector]:
+    def method(self: Vector, other: Operand) -> Vector:
         builder = self.builder
         if self.is_float:
             compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
@@ -155,26 +155,26 @@ class Vector:
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
-    def like(self, other: Operand) -> "Vector":
+    def like(self, other: Operand) -> Vector:
         return other if isinstance(other, Vector) else self.lanes.constant(other, self.dtype)
 
-    def __neg__(self) -> "Vector":
+    def __neg__(self) -> Vector:
         return Vector(self.lanes, self.builder.fneg(self.value), self.dtype) if self.is_float else 0 - self
 
-    def __invert__(self) -> "Vector":
+    def __invert__(self) -> Vector:
         return self ^ -1
 
-    def __abs__(self) -> "Vector":
+    def __abs__(self) -> Vector:
         return self.intrinsic("fabs") if self.is_float else where(self < 0, -self, self)
 
-    def intrinsic(self, name: str, *others: Operand) -> "Vector":
+    def intrinsic(self, name: str, *others: Operand) -> Vector:
         operands = [self.value, *(self.like(other).value for other in others)]
         signature = ir.FunctionType(self.value.type, [self.value.type] * len(operands))
         full_name = f"llvm.{name}.v{self.lanes.width}f{8 * self.dtype.itemsize}"
         function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
         return Vector(self.lanes, self.builder.call(function, operands), self.dtype)
 
-    def from_libm(self, name: str) -> "Vector":
+    def from_libm(self, name: str) -> Vector:
         """A function of the C library, on each lane in turn and in float64."""
         code, double, size = self.lanes.code, np.dtype("float64"), 8 * self.lanes.width
         single, room = self.lanes.on(code, 1), code.scratch.take(size)
@@ -186,25 +186,25 @@ class Vector:
             self.builder.store(result, code.pointer(room + offset, result.type))
         return self.lanes.load(room, double).astype(self.dtype)
 
-    def multiply_add(self, factor: Operand, term: Operand) -> "Vector":
+    def multiply_add(self, factor: Operand, term: Operand) -> Vector:
         """`self * factor + term`, rounded once where the processor can."""
         return self.intrinsic("fma", factor, term) if self.lanes.target.has_fma else self * factor + term
 
-    def nan_where(self, condition: "Vector") -> "Vector":
+    def nan_where(self, condition: Vector) -> Vector:
         """All bits set is a NaN, so this takes one `or` where a blend is slower."""
         bits = self.bits
         ones = Vector(self.lanes, self.builder.sext(condition.value, bits.value.type), bits.dtype)
         return (bits | ones).view(self.dtype)
 
-    def view(self, dtype: DTypeLike) -> "Vector":
+    def view(self, dtype: DTypeLike) -> Vector:
         dtype = np.dtype(dtype)
         return Vector(self.lanes, self.builder.bitcast(self.value, self.lanes.type_of(dtype)), dtype)
 
     @property
-    def bits(self) -> "Vector":
+    def bits(self) -> Vector:
         return self.view(f"u{self.dtype.itemsize}")
 
-    def astype(self, dtype: DTypeLike) -> "Vector":
+    def astype(self, dtype: DTypeLike) -> Vector:
         dtype, builder, signed = np.dtype(dtype), self.builder, self.dtype.kind == "i"
         if dtype == self.dtype:
             return self
@@ -226,18 +226,18 @@ class Vector:
     def lane(self, index: int) -> ir.Value:
         return self.builder.extract_element(self.value, _INT32(index))
 
-    def shuffled(self, order: Sequence[int]) -> "Vector":
+    def shuffled(self, order: Sequence[int]) -> Vector:
         mask = ir.Constant(ir.VectorType(_INT32, len(order)), list(order))
         lanes = self.lanes.on(self.lanes.code, len(order))
         return Vector(lanes, self.builder.shuffle_vector(self.value, self.value, mask), self.dtype)
 
-    def blended(self, other: "Vector", lanes: Container[int]) -> "Vector":
+    def blended(self, other: Vector, lanes: Container[int]) -> Vector:
         """With these lanes from the other."""
         width = self.lanes.width
         mask = ir.Constant(ir.VectorType(_INT32, width), [lane + width * (lane in lanes) for lane in range(width)])
         return Vector(self.lanes, self.builder.shuffle_vector(self.value, other.value, mask), self.dtype)
 
-    def halves(self) -> tuple["Vector", "Vector"]:
+    def halves(self) -> tuple[Vector, Vector]:
         order = range(self.lanes.width)
         return self.shuffled(order[: len(order) // 2]), self.shuffled(order[len(order) // 2 :])
 
@@ -252,7 +252,7 @@ class Vector:
         stored = self.astype(_stored_as(self.dtype)).value
         self.builder.store(stored, self.lanes.code.pointer(address, stored.type), align=1)
 
-    def store_where(self, valid: "Vector", address: Integer) -> None:
+    def store_where(self, valid: Vector, address: Integer) -> None:
         if self.lanes.width == 1:
             return self.store(address)
         self.lanes.masked("store", ir.VoidType(), self.dtype, address, valid, before=[self.value])

@@ -19,13 +19,13 @@ from ofg.backends.torch.autograd.programs import Program
 from ofg.composite.trace_cache import Traces
 from ofg.graph.python_values import guard
 from ofg.graph.trees import Tree, flatten
-from ofg.pickling import HoldsFunctions
+from ofg.pickling import HoldsFunctions, require_own_bytecode
 
 _DTYPES = {
     getattr(torch, name): name
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 }
-_functions: WeakValueDictionary[str, "TorchFunction"] = WeakValueDictionary()
+_functions: WeakValueDictionary[str, TorchFunction] = WeakValueDictionary()
 
 
 class TorchFunction(HoldsFunctions):
@@ -132,6 +132,7 @@ class TorchFunction(HoldsFunctions):
         return (self._function,)
 
     def __setstate__(self, state: tuple[Callable[..., Any]]) -> None:
+        require_own_bytecode(state)
         TorchFunction.__init__(self, *state)
 
     def __repr__(self) -> str:

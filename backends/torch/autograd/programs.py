@@ -62,7 +62,7 @@ def _rewritten(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Runne
 class Derivative:
     """`program` takes the primal inputs and then the seeds at these positions, and gives these targets."""
 
-    program: "Program"
+    program: Program
     seeds: list[int]
     targets: list[int]
 

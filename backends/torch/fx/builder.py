@@ -255,7 +255,7 @@ def lower(
             raise unsupported(f"variables of type {variable.type}")
 
     dtypes = [output.type.dtype for output in outputs]
-    tensors = list(map(builder.as_tensor, results, dtypes, dtypes))
+    tensors = list(map(builder.as_tensor, results, dtypes, dtypes, strict=True))
     builder.graph.output(tuple(tensor.node for tensor in (memory.unshared(tensors) if copy_outputs else tensors)))
     memory.drop_unused_views(builder.graph)
     if eager:

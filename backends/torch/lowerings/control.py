@@ -80,7 +80,7 @@ def _branch(builder: Builder, node: Apply, graphs: list[Graph]) -> list[Any]:
         return runs[0 if tensors[0] else 1].forward(*tensors[1:], *integers)
 
     def sketch(tensors: Sequence[Tensor], integers: Sequence[int]) -> Any:
-        return list(map(_either, if_true(*tensors[1:], *integers), if_false(*tensors[1:], *integers)))
+        return list(map(_either, if_true(*tensors[1:], *integers), if_false(*tensors[1:], *integers), strict=True))
 
     return call_kernel(builder, Kernel(run, sketch), [flag, *tensors], integers, count)
 

@@ -89,7 +89,7 @@ def _is_small_integer(variable: Variable, value: np.ndarray | None = None) -> bo
 
 
 def _has_small_integers(node: Apply, *values: np.ndarray) -> bool:
-    return all(map(_is_small_integer, node.inputs, values)) and _is_small_integer(node.outputs[0])
+    return all(map(_is_small_integer, node.inputs, values, strict=False)) and _is_small_integer(node.outputs[0])
 
 
 def _apply(builder: Builder, op: Any, dtypes: list[str], dtype: str, items: list[Any]) -> Any:
@@ -178,10 +178,10 @@ def _set(builder: Builder, node: Apply, x: np.ndarray, y: np.ndarray, *_: np.nda
         # As Python integers, since indexing by an array would give a copy.
         target = result[(*unflatten_index_variables(list(map(int, operands)), node.op.idx_list), ...)]
         items = np.broadcast_to(y, target.shape).ravel().tolist()
-    except (IndexError, ValueError):
+    except IndexError, ValueError:
         return None
     if not node.op.set_instead_of_inc:
-        items = list(map(partial(builder.compute, operator.add), target.flat, items))
+        items = list(map(partial(builder.compute, operator.add), target.flat, items, strict=True))
     target[...] = host_array(items, target.shape)
     return result
 

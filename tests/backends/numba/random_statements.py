@@ -260,7 +260,7 @@ def check(seed):
 def _gradients(cost, wrt):
     try:
         return pytensor.grad(cost, wrt, disconnected_inputs="ignore")
-    except (NotImplementedError, TypeError):  # stock has none for some ops, and for some scans over integers
+    except NotImplementedError, TypeError:  # stock has none for some ops, and for some scans over integers
         return []
 
 

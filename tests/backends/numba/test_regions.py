@@ -38,7 +38,7 @@ ONE_PASS = {
     "logsumexp": lambda: ([M], ofg.logsumexp(M, 1)),
     "layer norm": lambda: ([M, x], layer_norm(M, x)),
     "stencil": lambda: ([y], y[2:] - 2 * y[1:-1] + y[:-2]),
-    "mixture": lambda: ([x, y], ofg.logsumexp(-((y[:, None] - x) ** 2), 1)),
+    "mixture": lambda: ([x, y], ofg.logsumexp(-((y[:, None] - x) ** 2) / 2, 1)),
     "stacked columns": lambda: ([y], ofg.logsumexp(pt.stack([y, -y * y, pt.tanh(y)], 1), 1)),
     "group effects": lambda: ([x, y, at], pt.exp(x[at] * y)),
 }

@@ -34,4 +34,4 @@ def spread(scope: Scope, variable: Any, view: View, shape: Sequence[SymInt]) -> 
 def stretched(scope: Scope, view: View, shape: Sequence[SymInt]) -> View:
     """The view, broadcast by NumPy's rule, which is what writes and index arrays follow."""
     added = len(shape) - len(view.axes)
-    return replace(view, axes=(*map(Axis, shape[:added]), *map(scope.stretched, view.axes, shape[added:])))
+    return replace(view, axes=(*map(Axis, shape[:added]), *map(scope.stretched, view.axes, shape[added:], strict=True)))
