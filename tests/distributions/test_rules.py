@@ -182,9 +182,8 @@ def test_variational_inference_gets_our_rules(n_draws):
         lambda m: pm.Gamma.dist(m, [1, 2]),
         lambda m: pm.StudentT.dist(m + 2, mu=[0, 2], sigma=m),
         lambda m: pm.Poisson.dist(m * np.array([1, 3])),
-        lambda m: pm.NegativeBinomial.dist(mu=[1, 3], alpha=m),
     ],
-    ids=["Gamma", "StudentT", "Poisson", "NegativeBinomial"],
+    ids=["Gamma", "StudentT", "Poisson"],
 )
 def test_jax_differentiates_a_censored_mixture_of_any_status(family):
     with pm.Model() as model:

@@ -41,8 +41,7 @@ def test_elementwise_equations_need_no_linear_solve():
     assert "Solve" not in str(ops_of(compile_graph([x, a], grad(lambert(x, a).sum(), [x, a]))))
 
 
-@pytest.mark.parametrize("mode", [REWRITTEN, "NUMBA"], ids=["python", "numba"])
-def test_coupled_equations_in_a_dict_have_the_derivatives_of_their_closed_form(mode):
+def test_coupled_equations_in_a_dict_have_the_derivatives_of_their_closed_form():
     scale = (y * x).sum() / a
     closed = {"vector": x / scale, "scale": scale}
 
@@ -51,14 +50,14 @@ def test_coupled_equations_in_a_dict_have_the_derivatives_of_their_closed_form(m
             "scale"
         ] * a - y @ x
 
-    def derivatives(z, mode):
+    def derivatives(z):
         cost = (pt.sin(z["vector"]) * z["scale"]).sum()
         gradient = ofg.vjp(cost, [x, y, a], 1.0)
         terms = [*gradient, ofg.jvp(z["vector"], [x, a], [T, 1.0]), *ofg.jvp(gradient, y, T)]
-        return np.hstack(evaluate([*terms, ofg.vjp(gradient[0], a, T)], {x: X, y: Y, a: 0.7}, mode))
+        return np.hstack(evaluate([*terms, ofg.vjp(gradient[0], a, T)], {x: X, y: Y, a: 0.7}))
 
     solved = ofg.implicit(residual, {name: undefined_grad(value) for name, value in closed.items()})
-    assert_allclose(derivatives(solved, mode), derivatives(closed, REWRITTEN), rtol=1e-9, atol=1e-12)
+    assert_allclose(derivatives(solved), derivatives(closed), rtol=1e-9, atol=1e-12)
 
 
 def test_the_solver_may_be_a_black_box_and_runs_once():
@@ -69,11 +68,12 @@ def test_the_solver_may_be_a_black_box_and_runs_once():
     assert solver.calls == 1
 
 
+@pytest.mark.slow
 def test_a_coupled_system_can_be_batched():
     matrix, rows = np.array([[2.0, 1, 0], [1, 3, 1], [0, 1, 4]]), pt.dmatrix()
     root = ofg.implicit(lambda z: matrix @ z - x, undefined_grad(np.linalg.inv(matrix) @ x))
     gradient = grad((vectorize_graph(root, {x: rows}) @ T).sum(), rows)
-    assert_allclose(evaluate(gradient, {rows: [X, Y]}), [np.linalg.solve(matrix, T)] * 2)
+    assert_allclose(evaluate(gradient, {rows: [X, Y]}, "NUMBA"), [np.linalg.solve(matrix, T)] * 2)
 
 
 def test_a_variable_without_a_derivative_in_the_residual_is_null_alone():

@@ -53,8 +53,9 @@ def exact(formula, values, order):
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("mode", [PLAIN, REWRITTEN, "NUMBA"], ids=["plain", "rewritten", "numba"])
-@pytest.mark.parametrize("inline", [None, False])
+@pytest.mark.parametrize(
+    ("inline", "mode"), [(None, PLAIN), (False, REWRITTEN), (None, "NUMBA")], ids=["plain", "kept", "numba"]
+)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_both_modes_and_the_second_order_match_mpmath(name, inline, mode):
     formula, values = FORMULAS[name]

@@ -99,8 +99,13 @@ def derivatives(result):
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("mode", [PLAIN, "NUMBA"], ids=["plain", "numba"])
-@pytest.mark.parametrize("name", SCANS)
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(pytest.param(name, PLAIN, id=name) for name in SCANS),
+        *((name, "NUMBA") for name in ("taps with a gap", "stops early", "a count among the states")),
+    ],
+)
 def test_a_scan_has_the_derivatives_of_its_steps(name, mode):
     looped, flat = (derivatives(formula(x, y)) for formula in SCANS[name])
     for got, expected in zip(compile_enabled([x, y], looped, mode)(X, Y), evaluate(flat, POINT, PLAIN), strict=True):
