@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from pytensor.compile.mode import JAX
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 from pytensor.link.jax.dispatch import jax_funcify
@@ -28,14 +29,16 @@ from ofg.graph.body import Body
 from ofg.graph.rebuilding import copy_node, dtype_of, is_elementwise_op, placeholder
 from ofg.graph.retyping import retype
 
-_as_stock_does = jax_funcify.dispatch(AbstractFunctionGraph)
+# JAX knows each array's shape, but not one that is inferred through an `ifelse`.
+_MODE = JAX.excluding("ShapeOpt")
 
 
 @jax_funcify.register(FunctionGraph)
 def _lower_graph(fgraph: FunctionGraph, **kwargs: Any) -> Callable[..., Any]:
-    function = _as_stock_does(fgraph, **kwargs)
     source = next((node.op.body for node in fgraph.apply_nodes if isinstance(node.op, Source)), None)
-    return function if source is None else _with_our_derivatives(function, source)
+    if source is None:
+        return jax_funcify.dispatch(AbstractFunctionGraph)(fgraph, **kwargs)
+    return _with_our_derivatives(lowered_with_numbers(fgraph, **kwargs), source)
 
 
 jax_funcify.register(Source, lambda op, **_: lambda x: x)
@@ -119,7 +122,9 @@ class _Derivatives:
         seeds = list(map(placeholder, primals))
         fgraph = FunctionGraph([*self._inputs, *seeds], product(self._outputs, self._moving, seeds), clone=True)
         keep_source(fgraph)
-        return lowered_with_numbers(fgraph)
+        compat.set_active_mode(fgraph, _MODE)
+        _MODE.optimizer.rewrite(fgraph)
+        return jax_funcify(fgraph)
 
 
 def _with_a_derivative(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:

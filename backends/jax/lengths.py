@@ -1,4 +1,4 @@
-"""Let a derivative compute its lengths. JAX needs them as numbers, and stock accepts only a few ways to spell one."""
+"""Let a function compute its lengths. JAX needs them as numbers, and stock accepts only a few ways to spell one."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,33 +8,46 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pytensor.compile.mode import JAX
+import pytensor.tensor as pt
 from pytensor.conditional.op import IfElse, LazyIfElse
 from pytensor.graph.basic import Apply
-from pytensor.graph.fg import FunctionGraph
-from pytensor.link.jax.dispatch import jax_funcify
+from pytensor.graph.fg import AbstractFunctionGraph
+from pytensor.link.jax.dispatch import jax_funcify, jax_typify
+from pytensor.link.utils import fgraph_to_python
 from pytensor.tensor.basic import ARange
 from pytensor.tensor.shape import Reshape
-from pytensor.tensor.type import integer_dtypes
+from pytensor.tensor.type import discrete_dtypes, integer_dtypes
 
-from ofg import compat
 from ofg.graph.rebuilding import dtype_of
 
-# JAX knows each array's shape, but not one that is inferred through an `ifelse`.
-_MODE = JAX.excluding("ShapeOpt")
 _has_numbers = ContextVar("has_numbers", default=False)
+_as_stock_does = jax_funcify.dispatch(AbstractFunctionGraph)
 
 
-def lowered_with_numbers(fgraph: FunctionGraph) -> Callable[..., Any]:
-    """A function in which whatever depends only on shapes and constants is computed as it is traced."""
-    compat.set_active_mode(fgraph, _MODE)
-    _MODE.optimizer.rewrite(fgraph)
+def lowered_with_numbers(fgraph: AbstractFunctionGraph, **kwargs: Any) -> Callable[..., Any]:
+    """A function in which a length that depends only on shapes and constants is computed as it is traced."""
     token = _has_numbers.set(True)
     try:
         with jax.ensure_compile_time_eval():  # as its constants outlive the trace that first needs them
-            return jax.ensure_compile_time_eval()(jax_funcify(fgraph))
+            return _lower_graph(fgraph, **kwargs)
     finally:
         _has_numbers.reset(token)
+
+
+@jax_funcify.register(AbstractFunctionGraph)
+def _lower_graph(fgraph: Any, node: Any = None, fgraph_name: str = "jax_funcified_fgraph", **kwargs: Any) -> Any:
+    if not _has_numbers.get():
+        return _as_stock_does(fgraph, node, fgraph_name, **kwargs)
+    return fgraph_to_python(fgraph, _lower_node, type_conversion_fn=jax_typify, fgraph_name=fgraph_name, **kwargs)
+
+
+def _lower_node(op: Any, node: Apply, **kwargs: Any) -> Callable[..., Any]:
+    if op in (pt.add, pt.mul) and len(node.inputs) == 1:  # which stock's folding of constants can leave
+        return lambda x: x
+    function = _WITH_NUMBERS[type(op)](node) if type(op) in _WITH_NUMBERS else jax_funcify(op, node=node, **kwargs)
+    ranks = ((getattr(output.type, "ndim", 2), dtype_of(output)) for output in node.outputs)
+    may_be_lengths = all(ndim <= (dtype in discrete_dtypes) for ndim, dtype in ranks)
+    return jax.ensure_compile_time_eval()(function) if may_be_lengths else function
 
 
 def _choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any], has_lengths: bool) -> Any:
@@ -68,12 +81,9 @@ def _lazy_branch(node: Apply) -> Callable[..., Any]:
     return lambda c, *given: _choose(c, partial(first, *given), partial(second, *given), _has_integers(node))
 
 
-def _register(kind: type, lower: Callable[[Apply], Any]) -> None:
-    stock = jax_funcify.dispatch(kind)
-    jax_funcify.register(kind, lambda op, **given: lower(given["node"]) if _has_numbers.get() else stock(op, **given))
-
-
-_register(IfElse, _branch)
-_register(LazyIfElse, _lazy_branch)
-_register(Reshape, lambda node: lambda x, shape: jnp.reshape(x, tuple(map(int, shape))))
-_register(ARange, lambda node: partial(jnp.arange, dtype=node.op.dtype))
+_WITH_NUMBERS: dict[type, Callable[[Apply], Any]] = {
+    IfElse: _branch,
+    LazyIfElse: _lazy_branch,
+    Reshape: lambda node: lambda x, shape: jnp.reshape(x, tuple(map(int, np.asarray(shape)))),
+    ARange: lambda node: partial(jnp.arange, dtype=node.op.dtype),
+}

@@ -46,14 +46,14 @@ def test_a_gradient_can_be_mapped_and_traced_again_at_other_shapes():
     assert_allclose(gradient(X[:2], T[:2]), 1.5 * T[:2] / np.cosh(X[:2]) ** 2)
 
 
-def test_lengths_stay_static_through_a_branch_and_a_scan():
+@pytest.mark.parametrize("inline", [None, False])
+def test_lengths_stay_static_through_a_call_a_branch_and_a_scan(inline):
     def formula(v):
         taps = {"initial": v[:2], "taps": [-2, -1]}
         sums = pytensor.scan(lambda e, a, b: a + b + e, [v], [taps], return_updates=False)
         return pytensor.ifelse(v[0] > 0, sums, v).sum()
 
-    v = pt.tensor(shape=(3,))
-    assert_allclose(jax.jit(jax.grad(lowered([v], ofg.op(formula)(v))))(X), [8, 8, 1])
+    assert_allclose(jax.jit(jax.grad(lowered([x], ofg.op(formula, inline=inline)(x))))(X), [8, 8, 1])
 
 
 def test_cuts_hold_and_a_null_raises_only_if_asked_for():
