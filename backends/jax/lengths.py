@@ -12,11 +12,12 @@ import pytensor.tensor as pt
 from pytensor.conditional.op import IfElse, LazyIfElse
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import AbstractFunctionGraph
+from pytensor.graph.op import HasInnerGraph
 from pytensor.link.jax.dispatch import jax_funcify, jax_typify
 from pytensor.link.utils import fgraph_to_python
-from pytensor.tensor.basic import ARange
+from pytensor.tensor.basic import Alloc, AllocEmpty, ARange
 from pytensor.tensor.shape import Reshape
-from pytensor.tensor.type import discrete_dtypes, integer_dtypes
+from pytensor.tensor.type import integer_dtypes
 
 from ofg.graph.rebuilding import dtype_of
 
@@ -45,9 +46,9 @@ def _lower_node(op: Any, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     if op in (pt.add, pt.mul) and len(node.inputs) == 1:  # which stock's folding of constants can leave
         return lambda x: x
     function = _WITH_NUMBERS[type(op)](node) if type(op) in _WITH_NUMBERS else jax_funcify(op, node=node, **kwargs)
-    ranks = ((getattr(output.type, "ndim", 2), dtype_of(output)) for output in node.outputs)
-    may_be_lengths = all(ndim <= (dtype in discrete_dtypes) for ndim, dtype in ranks)
-    return jax.ensure_compile_time_eval()(function) if may_be_lengths else function
+    # Arrays of floats must not become constants of the program. An inner graph decides for each of its own nodes.
+    stays_traced = isinstance(op, HasInnerGraph) or (isinstance(op, Alloc | AllocEmpty) and not _has_integers(node))
+    return function if stays_traced else jax.ensure_compile_time_eval()(function)
 
 
 def _choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any], has_lengths: bool) -> Any:

@@ -10,6 +10,7 @@ from pytensor.gradient import NullTypeGradError, disconnected_grad, undefined_gr
 from pytensor.graph.replace import vectorize_graph
 
 import ofg
+from tests.ofg import random_graphs
 from tests.ofg.random_graphs import surrogates
 from tests.support import T, X, Y, jaxified
 
@@ -54,6 +55,12 @@ def test_lengths_stay_static_through_a_call_a_branch_and_a_scan(inline):
         return pytensor.ifelse(v[0] > 0, sums, v).sum()
 
     assert_allclose(jax.jit(jax.grad(lowered([x], ofg.op(formula, inline=inline)(x))))(X), [8, 8, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1786, 1871], ids=["a product of constants", "a batch of scans in a kept call"])
+def test_nested_programs_whose_lengths_stock_would_trace(seed):
+    random_graphs.check(seed)
 
 
 def test_cuts_hold_and_a_null_raises_only_if_asked_for():
