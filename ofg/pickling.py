@@ -9,6 +9,7 @@ from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import FunctionType
 from typing import Any, SupportsIndex
 
+_SUSPENDED = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _inside_cloudpickle = ContextVar("inside_cloudpickle", default=False)
 
 
@@ -39,9 +40,10 @@ def is_written_in(
     opnames: Mapping[int, str], code: bytes, flags: int, free: Sequence[str], cells: Sequence[str]
 ) -> bool:
     """Whether bytecode is of the Python with these instructions. Versions number a function's first one differently."""
-    is_suspended = flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)
-    first = "COPY_FREE_VARS" if free else "MAKE_CELL" if cells else "RETURN_GENERATOR" if is_suspended else "RESUME"
-    return next((name for number in code[::2] if (name := opnames.get(number)) != "EXTENDED_ARG"), None) == first
+    found = next((name for number in code[::2] if (name := opnames.get(number)) != "EXTENDED_ARG"), None)
+    if free or cells:
+        return found == ("COPY_FREE_VARS" if free else "MAKE_CELL")
+    return found == "RESUME" or (found == "RETURN_GENERATOR" and bool(flags & _SUSPENDED))
 
 
 def require_own_bytecode(callables: Iterable[Any]) -> None:

@@ -66,10 +66,8 @@ def _with_our_derivatives(function: Callable[..., Any], source: Body) -> Callabl
             results, pairs = custom(*values), zip(traced, tangents, strict=True)
             live = {i: t for i, t in pairs if _is_real(source.inputs[i]) and not isinstance(t, SymbolicZero)}
             real = [j for j, output in enumerate(source.outputs) if _is_real(output)]
-            graphs, n = (
-                derivatives(tuple(map(_shape_of, source.inputs, all_of(values), strict=True)), tuple(live)),
-                len(values),
-            )
+            shapes = tuple(map(_shape_of, source.inputs, all_of(values), strict=True))
+            graphs, n = derivatives(shapes, tuple(live)), len(values)
             linear = LinearMap(
                 lambda *given: graphs.forward()(*all_of(given[:n]), *given[n:]),
                 lambda *given: graphs.reverse()(*all_of(given[:n]), *given[n:]),

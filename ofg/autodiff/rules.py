@@ -1,6 +1,7 @@
 """A user's derivative rule: its accepted forms, its tracing, and the checks on what it returns."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NoReturn
@@ -206,7 +207,7 @@ class _Call:
         return lowered(results, [variable for group in groups for variable in group])
 
     def _run_python(self, groups: list[list[Variable]]) -> Any:
-        signature = inspect.signature(self.function)
+        signature = signature_of(self.function)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         static = {name: value for name, value in self.static.items() if takes_all or name in signature.parameters}
         expected = "(inputs, outputs, cotangents)" if self.mode is Mode.REVERSE else "(inputs, [outputs,] tangents)"
@@ -280,8 +281,13 @@ class _Call:
         raise RuleError(f"{self.title} {complaint}.") from None
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """Its annotations stay text, as they may name what exists only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.STRING)
+
+
 def _asks_for_outputs(function: Any) -> bool:
-    return not isinstance(function, Op) and "outputs" in inspect.signature(function).parameters
+    return not isinstance(function, Op) and "outputs" in signature_of(function).parameters
 
 
 def _has_stock_rules(op: StockOpFromGraph) -> bool:

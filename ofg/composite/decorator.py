@@ -1,6 +1,5 @@
 """The `@op` decorator: trace a Python function into an op, once for each signature of its inputs."""
 
-import inspect
 import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +22,7 @@ from pytensor.tensor.type import discrete_dtypes, float_dtypes
 
 from ofg import compat
 from ofg.autodiff import revisions
-from ofg.autodiff.rules import Mode, Rule
+from ofg.autodiff.rules import Mode, Rule, signature_of
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.composite.trace_cache import Traces
 from ofg.graph.generators import with_next_generators
@@ -69,7 +68,7 @@ class TracedOp(HoldsFunctions):
         update_wrapper(self, function, updated=())
         self._function, self._inline, self._checkpoint = function, inline, checkpoint
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         if next(iter(self._signature.parameters), None) == "self":
             raise TypeError(
                 f"@ofg.op cannot decorate the method {self._name}, as `self` is not a tensor. "
@@ -233,7 +232,7 @@ class TracedOp(HoldsFunctions):
         require_own_bytecode([self._function])
 
     def __repr__(self) -> str:
-        return f"<ofg.op {self._name}{self._signature}>"
+        return f"<ofg.op {self._name}{self._signature.format(quote_annotation_strings=False)}>"
 
 
 def _is_new_jump(node: Apply, start: int) -> bool:

@@ -73,6 +73,19 @@ def test_a_rule_with_the_wrong_keys_is_refused():
         grad(op({"a": x}).sum(), x)
 
 
+def test_annotations_are_not_evaluated():
+    @ofg.op
+    def double(v: OnlyForTypeCheckers):  # noqa: F821
+        return 2 * v
+
+    @double.pullback
+    def _(inputs, outputs, cotangents: OnlyForTypeCheckers):  # noqa: F821
+        return cotangents
+
+    assert repr(double) == "<ofg.op double(v: OnlyForTypeCheckers)>"
+    assert_allclose(evaluate(ofg.vjp(double(x), x, T), POINT), T)
+
+
 def test_none_means_no_dependence():
     op = ofg.op(lambda u, v: u * v)
     op.pullback(lambda inputs, outputs, cotangents: [cotangents[0], None])

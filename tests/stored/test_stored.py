@@ -68,6 +68,11 @@ def test_a_stored_function_does_what_its_source_does(python):
             assert old(6) == new(6)
 
 
+def test_this_python_s_own_functions_load_as_they_are():
+    loaded = migration.loads(cloudpickle.dumps(function := lambda n: sum(i for i in range(n))))
+    assert loaded.__code__.co_code == function.__code__.co_code
+
+
 def test_those_functions_run_every_instruction(monkeypatch):
     unused = set(interpreter.INSTRUCTIONS)
     for name, action in interpreter.INSTRUCTIONS.items():
