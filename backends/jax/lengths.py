@@ -48,7 +48,17 @@ def _lower_node(op: Any, node: Apply, **kwargs: Any) -> Callable[..., Any]:
     function = _WITH_NUMBERS[type(op)](node) if type(op) in _WITH_NUMBERS else jax_funcify(op, node=node, **kwargs)
     # Arrays of floats must not become constants of the program. An inner graph decides for each of its own nodes.
     stays_traced = isinstance(op, HasInnerGraph) or (isinstance(op, Alloc | AllocEmpty) and not _has_integers(node))
-    return function if stays_traced else jax.ensure_compile_time_eval()(function)
+    return (
+        (lambda *given: function(*map(_on_host, given))) if stays_traced else jax.ensure_compile_time_eval()(function)
+    )
+
+
+def _on_host(value: Any) -> Any:
+    """Even comparing one of JAX's own integers would be traced."""
+    is_count = (
+        isinstance(value, jax.Array) and not _is_traced(value) and str(value.dtype) in integer_dtypes and not value.ndim
+    )
+    return np.asarray(value) if is_count else value
 
 
 def _choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any], has_lengths: bool) -> Any:
