@@ -1,7 +1,20 @@
 """What PyMC needs of ofg. This is the only package that imports PyMC."""
 
 from ofg.distributions import differentiation, latent, logprob, unchanged  # noqa: F401  (these only register with PyMC)
-from ofg.distributions.censored_mixture import CensoredMixture
-from ofg.distributions.derived import membership, uncensored
+from ofg.distributions.censored_mixture import Censored, CensoredMixture
+from ofg.distributions.derived import hazard, membership, survival, uncensored
+from ofg.distributions.lifetimes import GeneralizedGamma, Gompertz, LogLogistic
+from ofg.distributions.user_families import define_family
 
-__all__ = ["CensoredMixture", "membership", "uncensored"]
+__all__ = [
+    "Censored",
+    "CensoredMixture",
+    "GeneralizedGamma",
+    "Gompertz",
+    "LogLogistic",
+    "define_family",
+    "hazard",
+    "membership",
+    "survival",
+    "uncensored",
+]

@@ -15,7 +15,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import TensorType
 
-from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.family import Status
 
 _CODES = {status.name.lower(): int(status) for status in Status}
 _UNKNOWN_STATUS = (

@@ -29,6 +29,7 @@ class Mixture:
     weights: Any
     components: Sequence[Any]
     is_batched: bool
+    is_hurdle: bool = False  # if so, a zero comes only from the first component
 
     @classmethod
     def of(cls, inputs: Sequence[Any]) -> Mixture:
@@ -40,12 +41,18 @@ class Mixture:
     def from_arguments(cls, w: Any, comp_dists: Any) -> Mixture:
         is_list = isinstance(comp_dists, list | tuple)
         components = list(comp_dists) if is_list else [comp_dists]
-        _check_components(components)
+        check_components(components)
         mixture = cls(_as_weights(w), components, not is_list and components[0].ndim > 0)
         mixture.check_weights()
         for first, second in combinations(mixture._row_shapes().items(), 2):
             _check_broadcast(*first, *second, may_spread=True)
         return mixture
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is one component, with a weight that is known to be 1."""
+        is_one = isinstance(self.weights, Constant) and np.array_equal(self.weights.data, [1])
+        return is_one and len(self.components) == 1 and not self.is_batched
 
     @property
     def has_point_mass(self) -> bool:
@@ -112,7 +119,7 @@ def _as_weights(w: Any) -> Any:
     return pt.as_tensor_variable(w) if holds_variables(w) else as_numbers("w", w)
 
 
-def _check_components(components: Sequence[Any]) -> None:
+def check_components(components: Sequence[Any]) -> None:
     if not components:
         raise ValueError("A mixture needs at least one component.")
     for dist in components:

@@ -5,6 +5,7 @@ value from one that does, and a gate on each parameter stops what still comes ba
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,13 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.type import discrete_dtypes, float_dtypes
 from pytensor.tensor.type_other import NoneConst
 
-from ofg.gradients.likelihoods.families import Family
+from ofg.distributions.definitions import FamilyRV
+from ofg.gradients.likelihoods.family import Family
 from ofg.gradients.likelihoods.slopes import with_finite_slopes
 from ofg.graph.rebuilding import placeholder
+
+# Whether PyMC is being asked on our behalf. What the distribution is built from then gets our tails.
+is_asking = ContextVar("is_asking", default=False)
 
 
 class FromPyMC(Family):
@@ -48,21 +53,26 @@ class FromPyMC(Family):
     def log_at_least(self, x: Any, *parameters: Any) -> Any:
         if self.is_discrete:  # far out, the count's own mass keeps its digits when one minus the cdf has none
             return with_finite_slopes(_log_sum, self.log_above(pt.ceil(x)), self.log_density(pt.ceil(x)))
-        if self.is_smooth:
-            return self.log_above(x)
-        # Step just below x, to take in a point mass there, such as a hurdle's or an inner limit's.
+        return self.log_above(self._just_below(x))
+
+    def log_below(self, x: Any, *parameters: Any) -> Any:
+        return self.log_at_most(pt.ceil(x) - 1 if self.is_discrete else self._just_below(x))
+
+    def _just_below(self, x: Any) -> Any:
+        """So as to be on the other side of a point mass at x, such as a hurdle's or an inner limit's."""
         step = pt.maximum(abs(disconnected_grad(x)) * np.finfo(float).eps, np.finfo(float).tiny)
-        return self.log_above(x - pt.switch(pt.isinf(x), 0, step))
+        return x if self.is_smooth else x - pt.switch(pt.isinf(x), 0, step)
 
     def _masked(self, function: Callable[..., Any], x: Any, far_below: float, far_above: float) -> Any:
         is_used = self._is_wanted & pt.isfinite(x)
         borrowed = disconnected_grad(pt.switch(is_used, x, -np.inf)).max(initial=-np.inf)
         point = pt.switch(is_used, x, pt.switch(pt.isinf(borrowed), 1, borrowed))
         point = pt.floor(point).astype(self._dist.dtype) if self.is_discrete else point
-        plain = disconnected_grad(function(self._dist, point))  # or a comparison's zero cotangent would meet NaNs
-        # A tail that is exactly 1 has no slope either, but PyMC's formula for it may have a NaN one.
-        matters = is_used & (plain > -np.inf) & (plain < (np.inf if function is pm.logp else 0))
-        result = function(_gated_dist(self._dist, matters), _gated(point, matters)).astype("float64")
+        with is_asking.set(True):
+            plain = disconnected_grad(function(self._dist, point))  # or a comparison's zero cotangent would meet NaNs
+            # A tail that is exactly 1 has no slope either, but PyMC's formula for it may have a NaN one.
+            matters = is_used & (plain > -np.inf) & (plain < (np.inf if function is pm.logp else 0))
+            result = function(_gated_dist(self._dist, matters), _gated(point, matters)).astype("float64")
         return pt.switch(pt.isfinite(x), result, pt.switch(x > 0, far_above, pt.switch(x < 0, far_below, np.nan)))
 
 
@@ -90,7 +100,7 @@ def _layout(node: Apply) -> tuple[dict[Any, int], dict[Any, int]] | None:
         inner = {given: 0 for given in node.inputs if isinstance(given.owner_op, MeasurableOp)}
         return {given: 0 for given in node.inputs if given not in inner}, inner
     family: Any = op.base_rv_op if isinstance(op, TruncatedRV) else op
-    is_stock = type(family).__module__.startswith(("pymc.", "pytensor."))
+    is_stock = isinstance(family, FamilyRV) or type(family).__module__.startswith(("pymc.", "pytensor."))
     if not is_stock or isinstance(family, CustomDistRV | CustomSymbolicDistRV) or not _is_plain(family):
         return None
     if family.signature is None or any(family.ndims_params):

@@ -14,7 +14,7 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import graph_inputs
 
 from ofg import compat
-from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.family import Event
 from ofg.rewriting import compilation
 from ofg.rewriting.positions import register_pass
 
@@ -60,9 +60,9 @@ register_pass("ofg_choose_rows", dfs_rewriter(choose_rows), "minimum_compile")
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows of one status. Terms are computed at `value` and `end`, and `spread` puts them on those rows."""
+    """The rows of one event. Terms are computed at `value` and `end`, and `spread` puts them on those rows."""
 
-    status: Status
+    event: Event
     mask: Any
     positions: Any
     value: Any
@@ -72,19 +72,23 @@ class Rows:
     def take(self, by_row: Any) -> Any:
         return by_row if by_row.type.broadcastable[0] else by_row[self.positions]
 
-    def spread(self, terms: Any, total: Any) -> Any:
+    def spread(self, terms: Any, total: Any, counts: Any = None) -> Any:
         if self.copies is not None:
             terms = terms[self.copies]
-        if not isinstance(self.positions, np.ndarray):
+        if counts is not None:
+            terms = pt.switch(pt.eq(counts := self.take(counts), 0), 0, counts * terms)
+        if isinstance(self.positions, Variable):
             terms = pt.switch(pt.shape_padright(self.mask[self.positions], terms.ndim - 1), terms, 0)
         return total[self.positions].inc(terms)
 
 
-def rows_with(status: Status, mask: Any, value: Any, end: Any, rows_are_alike: bool) -> Rows | None:
-    """None if there are known to be none. `value` may be a single limit, for all of them.
+def rows_with(event: Event, mask: Any | None, value: Any, end: Any, rows_are_alike: bool) -> Rows | None:
+    """None if there are known to be none. `value` may be a single limit for all of them, and no mask is every row.
 
     Where rows differ in nothing else, each distinct value is computed once.
     """
+    if mask is None:
+        return Rows(event, mask, slice(None), value, end)
     if (known := known_value(mask)) is None:
         positions = _AtLeastRows()(mask)
     elif not len(positions := np.flatnonzero(known)):
@@ -96,8 +100,8 @@ def rows_with(status: Status, mask: Any, value: Any, end: Any, rows_are_alike: b
         pairs = np.column_stack(np.broadcast_arrays(*columns)).view(complex)[:, 0]
         distinct, copies = np.unique(pairs, return_inverse=True)
         if 2 * len(distinct) <= len(positions):
-            return Rows(status, mask, positions, pt.constant(distinct.real), pt.constant(distinct.imag), copies)
+            return Rows(event, mask, positions, pt.constant(distinct.real), pt.constant(distinct.imag), copies)
         # In order of value, neighbouring rows need the same form of a function, and as many steps of a series.
         order = np.argsort(copies, kind="stable")
         positions, value, end = positions[order], pt.constant(pairs.real[order]), pt.constant(pairs.imag[order])
-    return Rows(status, mask, positions, value, end)
+    return Rows(event, mask, positions, value, end)

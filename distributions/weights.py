@@ -22,7 +22,7 @@ from ofg.graph.rebuilding import core_op
 _SELECTIONS = (DimShuffle, Subtensor, AdvancedSubtensor, Alloc, SpecifyShape)
 
 
-def _unwrapped(variable: Any) -> Any:
+def unwrapped(variable: Any) -> Any:
     """Past names, and past the marks that PyMC puts on values while it derives a log density."""
     while (node := variable.owner) and (
         type(node.op) in (ValuedRV, TransformedValue, ViewOp) or isinstance(core_op(node), ps.Identity)
@@ -37,7 +37,7 @@ def _selected(node: Any, part: Any) -> Any:
 
 def _logit(probability: Any) -> Any | None:
     """The argument of the sigmoid that the probability is, or is one minus."""
-    if (node := _unwrapped(probability).owner) is None:
+    if (node := unwrapped(probability).owner) is None:
         return None
     op = core_op(node)
     if isinstance(op, ps.Sigmoid):
@@ -60,14 +60,14 @@ def logit_of(probability: Any) -> Any:
 
 def is_softmax(weights: Any) -> bool:
     """Whether the weights are a softmax over their last axis, and so need no check."""
-    weights = _unwrapped(weights)
+    weights = unwrapped(weights)
     found = softmax_of(weights, lambda variable: variable.owner)
     return found is not None and found[1] == (weights.ndim - 1,)
 
 
 def split_weights(weights: Any) -> tuple[Any | None, Any | None]:
     """`exponent, factor` with `weights = factor * exp(exponent)`. None stands for zeros or ones, in that order."""
-    weights = _unwrapped(weights)
+    weights = unwrapped(weights)
     if found := softmax_of(weights, lambda variable: variable.owner):
         return log_softmax(found[0].astype("float64"), found[1]), None
     if (logit := _logit(weights)) is not None:

@@ -34,6 +34,11 @@ def implicit(residual: Callable[[Any], Any], solution: Any) -> Any:
 
     Elementwise equations are differentiated one by one. Coupled ones take a dense Jacobian and a linear solve.
     """
+    return solved(residual, solution, is_elementwise=False)
+
+
+def solved(residual: Callable[[Any], Any], solution: Any, is_elementwise: bool) -> Any:
+    """`implicit`, for a caller that may know the equations to be elementwise where their form does not show it."""
     if not callable(residual):
         raise TypeError(f"The residual must be a function of the solution, not {type(residual).__name__}.")
     leaves, tree = trees.flatten(solution)
@@ -46,10 +51,10 @@ def implicit(residual: Callable[[Any], Any], solution: Any) -> Any:
     parameters = captured_variables(unknowns, equations)
     system = OpFromGraph([*unknowns, *parameters], equations, inline=True, name="residual")
     inputs = list(map(placeholder, [*unknowns, *parameters]))
-    rule = _Theorem(system, _is_elementwise(unknowns, equations))
+    rule = _Theorem(system, is_elementwise or _is_elementwise(unknowns, equations))
     held = [disconnected_grad(value) for value in inputs[: len(values)]]  # so that no order sees the solver
-    solved = OpFromGraph(inputs, held, inline=True, pushforward=rule, name="implicit")
-    return tree.build(solved(*values, *parameters, return_list=True))
+    call = OpFromGraph(inputs, held, inline=True, pushforward=rule, name="implicit")
+    return tree.build(call(*values, *parameters, return_list=True))
 
 
 def _require_square(unknowns: Sequence[Any], equations: Sequence[Any]) -> None:

@@ -1,9 +1,7 @@
-"""The log density and both log tails of each family that has them in log space, and of one censored row."""
+"""The log density and both log tails of each family that has them in log space."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,129 +9,10 @@ import pytensor.tensor as pt
 
 from ofg.composite.decorator import op
 from ofg.gradients.likelihoods import tails
-from ofg.gradients.likelihoods.slopes import with_finite_slopes
+from ofg.gradients.likelihoods.family import Family, Formulas, log_difference, log_quadrature, within
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
-
-
-class Status(IntEnum):
-    """What a row says of its value. The codes are those of brms."""
-
-    NONE = 0
-    LEFT = -1
-    RIGHT = 1
-    INTERVAL = 2
-
-
-class Family:
-    """Functions of `x, *parameters`. Their derivatives must be finite, even where they are -inf."""
-
-    is_discrete = False
-    is_smooth = True  # the density makes sense, and is smooth, between any two points of the support
-    narrow = 0.02  # an interval is integrated if its two log tails differ by less than this
-    positive: tuple[int, ...] = ()  # the parameters that must be above zero
-
-    def log_density(self, x: Any, *parameters: Any) -> Any:
-        raise NotImplementedError
-
-    def log_at_most(self, x: Any, *parameters: Any) -> Any:
-        raise NotImplementedError
-
-    def log_above(self, x: Any, *parameters: Any) -> Any:
-        raise NotImplementedError
-
-    def log_at_least(self, x: Any, *parameters: Any) -> Any:
-        return self.log_above(pt.ceil(x) - 1 if self.is_discrete else x, *parameters)
-
-    def log_tails(self, start: Any, end: Any, *parameters: Any) -> list[Any]:
-        """The lower tail at both ends of an interval, and then the upper."""
-        return [tail(point, *parameters) for tail in (self.log_at_most, self.log_above) for point in (start, end)]
-
-    def log_probability(self, status: Status, x: Any, end: Any, *parameters: Any) -> Any:
-        if status is not Status.INTERVAL:
-            functions = {Status.NONE: self.log_density, Status.LEFT: self.log_at_most, Status.RIGHT: self.log_at_least}
-            return functions[status](x, *parameters)
-        if self.is_discrete:
-            x, end = pt.floor(x), pt.floor(end)
-        ends = self.log_tails(x, end, *parameters)
-        difference = with_finite_slopes(_log_difference, *ends)
-        if not self.is_smooth:
-            return difference
-        # A narrow interval's tails cancel. Three-point Gauss quadrature is exact there, as is its form for sums.
-        width, spacing = end - x, int(self.is_discrete)
-        middle, spread = x + (width + spacing) / 2, 3 - 7 * spacing / width**2 if spacing else np.float64(3)
-        offset = pt.switch(spread > 0, width * pt.sqrt(spread / 20), 0)
-        side_weight = 5 * (1 - spacing / width**2 if spacing else 1) / (6 * spread)
-        nodes = [self.log_density(point, *parameters) for point in (middle - offset, middle, middle + offset)]
-        is_narrow = (abs(_gap(*ends)[1]) < self.narrow) & (abs(nodes[0] - nodes[2]) < 0.04) & (width > 0)
-        return pt.switch(
-            is_narrow, with_finite_slopes(_log_quadrature, width, pt.as_tensor(side_weight), *nodes), difference
-        )
-
-
-def _gap(below_start: Any, below_end: Any, above_start: Any, above_end: Any) -> tuple[Any, Any]:
-    """Of the two smaller tails: the log of the one that holds the interval, and the other's less that."""
-    is_low = below_start < above_end
-    larger = pt.switch(is_low, below_end, above_start)
-    return larger, pt.switch(is_low, below_start, above_end) - larger
-
-
-def _log_difference(*ends: Any) -> Any:
-    larger, gap = _gap(*ends)
-    return pt.switch((gap >= 0) | pt.isinf(larger), -np.inf, larger + pt.log1mexp(gap))
-
-
-def _log_quadrature(width: Any, side_weight: Any, left: Any, middle: Any, right: Any) -> Any:
-    return middle + pt.log(width) + pt.log1p(side_weight * (pt.expm1(left - middle) + pt.expm1(right - middle)))
-
-
-@dataclass(frozen=True)
-class Formulas(Family):
-    density: Callable[..., Any]
-    tails: Callable[..., tails.Tails]
-    positive: tuple[int, ...] = ()
-    is_discrete: bool = False
-
-    def _lower(self, x: Any, *parameters: Any) -> Any:
-        return self.tails(x, *parameters)[0]
-
-    def _upper(self, x: Any, *parameters: Any) -> Any:
-        return self.tails(x, *parameters)[1]
-
-    def log_density(self, x: Any, *parameters: Any) -> Any:
-        return with_finite_slopes(self.density, x, *parameters)
-
-    def log_at_most(self, x: Any, *parameters: Any) -> Any:
-        return with_finite_slopes(self._lower, x, *parameters)
-
-    def log_above(self, x: Any, *parameters: Any) -> Any:
-        return with_finite_slopes(self._upper, x, *parameters)
-
-
-class Truncated(Family):
-    """A continuous family between two bounds, which are its last parameters and may be infinite."""
-
-    def __init__(self, whole: Family) -> None:
-        self._whole, self.positive = whole, whole.positive
-
-    def _log_mass(self, start: Any, end: Any, parameters: Sequence[Any]) -> Any:
-        return with_finite_slopes(_log_difference, *self._whole.log_tails(start, end, *parameters[:-2]))
-
-    def _normalized(self, log_part: Any, is_possible: Any, parameters: Sequence[Any]) -> Any:
-        lower, upper = parameters[-2:]
-        return pt.switch(is_possible & (lower < upper), log_part - self._log_mass(lower, upper, parameters), -np.inf)
-
-    def log_density(self, x: Any, *parameters: Any) -> Any:
-        *own, lower, upper = parameters
-        return self._normalized(self._whole.log_density(x, *own), (x >= lower) & (x <= upper), parameters)
-
-    def log_at_most(self, x: Any, *parameters: Any) -> Any:
-        lower, upper = parameters[-2:]
-        return self._normalized(self._log_mass(lower, pt.clip(x, lower, upper), parameters), x > lower, parameters)
-
-    def log_above(self, x: Any, *parameters: Any) -> Any:
-        lower, upper = parameters[-2:]
-        return self._normalized(self._log_mass(pt.clip(x, lower, upper), upper, parameters), x < upper, parameters)
+_log_difference, _log_quadrature = log_difference, log_quadrature  # as stored graphs name them
 
 
 class PointMass(Family):
@@ -150,6 +29,9 @@ class PointMass(Family):
 
     def log_at_least(self, x: Any, *parameters: Any) -> Any:
         return _log_of(pt.ge(*parameters, x))
+
+    def log_below(self, x: Any, *parameters: Any) -> Any:
+        return _log_of(pt.lt(*parameters, x))
 
 
 def _log_of(is_certain: Any) -> Any:
@@ -194,14 +76,22 @@ def _log_normal_tails(x: Any, mu: Any, sigma: Any) -> tails.Tails:
     return _normal_tails(_log_of_positive(x), mu, sigma)
 
 
+def _log_age(x: Any, scale: Any) -> Any:
+    return _log_of_positive(x) - pt.log(scale)
+
+
+def _of_hazard(log_hazard: Any) -> tails.Tails:
+    """From the log of the cumulative hazard."""
+    return pt.switch(log_hazard < -40, log_hazard, pt.log1mexp(-pt.exp(log_hazard))), -pt.exp(log_hazard)
+
+
 def _weibull_density(x: Any, shape: Any, scale: Any) -> Any:
-    log_age = _log_of_positive(x) - pt.log(scale)
+    log_age = _log_age(x, scale)
     return _on_half_line(x, pt.log(shape / scale) + _times_log(shape - 1, log_age) - pt.exp(shape * log_age))
 
 
 def _weibull_tails(x: Any, shape: Any, scale: Any) -> tails.Tails:
-    log_hazard = shape * (_log_of_positive(x) - pt.log(scale))
-    return pt.switch(log_hazard < -40, log_hazard, pt.log1mexp(-pt.exp(log_hazard))), -pt.exp(log_hazard)
+    return _of_hazard(shape * _log_age(x, scale))
 
 
 def _exponential_density(x: Any, scale: Any) -> Any:
@@ -239,13 +129,84 @@ def _student_tails(x: Any, nu: Any, mu: Any, sigma: Any) -> tails.Tails:
     return tails.student_tails(nu, (x - mu) / sigma)
 
 
+def _log_logistic_density(x: Any, shape: Any, scale: Any) -> Any:
+    log_age = _log_age(x, scale)
+    return _on_half_line(x, pt.log(shape / scale) + _times_log(shape - 1, log_age) - 2 * pt.softplus(shape * log_age))
+
+
+def _log_logistic_tails(x: Any, shape: Any, scale: Any) -> tails.Tails:
+    logit = shape * _log_age(x, scale)
+    return -pt.softplus(-logit), -pt.softplus(logit)
+
+
+def _gompertz_density(x: Any, eta: Any, scale: Any) -> Any:
+    return _on_half_line(x, pt.log(eta / scale) + x / scale - eta * pt.expm1(x / scale))
+
+
+def _gompertz_tails(x: Any, eta: Any, scale: Any) -> tails.Tails:
+    upper = pt.switch(x < 0, 0, -eta * pt.expm1(x / scale))
+    return pt.log1mexp(upper), upper
+
+
+def _generalized_gamma_density(x: Any, a: Any, power: Any, scale: Any) -> Any:
+    log_age, constant = _log_age(x, scale), pt.log(abs(power)) - pt.log(scale) - pt.gammaln(a)
+    decay = pt.exp(power * log_age)
+    return _on_half_line(x, pt.switch(pt.isinf(decay), -np.inf, constant + _times_log(a * power - 1, log_age) - decay))
+
+
+def _generalized_gamma_tails(x: Any, a: Any, power: Any, scale: Any) -> tails.Tails:
+    lower, upper = tails.gamma_tails_at_log(a, power * _log_age(x, scale))
+    return pt.switch(power > 0, lower, upper), pt.switch(power > 0, upper, lower)
+
+
+def _inverse_gamma_density(x: Any, shape: Any, scale: Any) -> Any:
+    density = shape * pt.log(scale) - pt.gammaln(shape) - (shape + 1) * pt.log(x) - scale / x
+    return pt.switch(x <= 0, -np.inf, density)
+
+
+def _inverse_gamma_tails(x: Any, shape: Any, scale: Any) -> tails.Tails:
+    return tails.gamma_tails(shape, pt.switch(x <= 0, np.inf, scale / x))[::-1]
+
+
+def _gumbel_density(x: Any, mu: Any, scale: Any) -> Any:
+    return pt.switch(pt.isinf(x), -np.inf, (mu - x) / scale - pt.exp((mu - x) / scale) - pt.log(scale))
+
+
+def _gumbel_tails(x: Any, mu: Any, scale: Any) -> tails.Tails:
+    return _of_hazard((mu - x) / scale)[::-1]
+
+
+def _half_normal_density(x: Any, start: Any, sigma: Any) -> Any:
+    return pt.switch(x < start, -np.inf, _normal_density(x, start, sigma) + math.log(2))
+
+
+def _half_normal_tails(x: Any, start: Any, sigma: Any) -> tails.Tails:
+    return tails.half_normal_tails(pt.switch(x < start, 0, (x - start) / sigma))
+
+
+def _wald_density(x: Any, mu: Any, lam: Any, start: Any) -> Any:
+    age = x - start
+    density = (pt.log(lam) - 3 * pt.log(age) - lam / age * pt.sqr(age / mu - 1)) / 2 - _LOG_ROOT_2PI
+    return pt.switch((age <= 0) | pt.isinf(age), -np.inf, density)
+
+
+def _wald_tails(x: Any, mu: Any, lam: Any, start: Any) -> tails.Tails:
+    return within(x <= start, pt.eq(x, np.inf), tails.wald_tails(x - start, mu, lam))
+
+
+def _beta_density(x: Any, a: Any, b: Any) -> Any:
+    density = _times_log(a - 1, pt.log(x)) + _times_log(b - 1, pt.log1p(-x)) - tails.log_beta(a, b)
+    return pt.switch((x < 0) | (x > 1), -np.inf, density)
+
+
+def _beta_tails(x: Any, a: Any, b: Any) -> tails.Tails:
+    inside = pt.switch((x <= 0) | (x >= 1), 0.5, x)
+    return within(x <= 0, x >= 1, tails.beta_tails(a, b, pt.log(inside) - pt.log1p(-inside)))
+
+
 def _of_counts(x: Any, at_count: Callable[[Any], tails.Tails]) -> tails.Tails:
     """`at_count` takes the first count above x, and gives the tails of a variable that is high when X is low."""
-    above, at_most = at_count(pt.switch((x < 0) | pt.isinf(x), 1, pt.floor(x) + 1))
-    return (
-        pt.switch(x < 0, -np.inf, pt.switch(pt.isinf(x), 0, at_most)),
-        pt.switch(x < 0, 0, pt.switch(pt.isinf(x), -np.inf, above)),
-    )
+    return within(x < 0, pt.isinf(x), at_count(pt.switch((x < 0) | pt.isinf(x), 1, pt.floor(x) + 1))[::-1])
 
 
 def _poisson_density(x: Any, mu: Any) -> Any:
@@ -265,15 +226,61 @@ def _negative_binomial_tails(x: Any, n: Any, logit: Any) -> tails.Tails:
     return _of_counts(x, lambda count: tails.beta_tails(count, n, -logit))
 
 
+def _binomial_density(x: Any, n: Any, logit: Any) -> Any:
+    trials = _times_log(x, -pt.softplus(-logit)) + _times_log(n - x, -pt.softplus(logit))
+    return pt.switch((x < 0) | (x > n), -np.inf, tails.log_rising(n - x + 1, x) - pt.gammaln(x + 1) + trials)
+
+
+def _binomial_tails(x: Any, n: Any, logit: Any) -> tails.Tails:
+    is_inside, count = (x >= 0) & (x < n), pt.floor(x) + 1
+    shapes = (pt.switch(is_inside, shape, 1) for shape in (count, n - count + 1))
+    return within(x < 0, x >= n, tails.beta_tails(*shapes, logit)[::-1])  # type: ignore[call-arg]
+
+
+def _geometric_density(x: Any, logit: Any) -> Any:
+    return _on_half_line(x - 1, _times_log(x - 1, -pt.softplus(logit)) - pt.softplus(-logit))
+
+
+def _geometric_tails(x: Any, logit: Any) -> tails.Tails:
+    upper = -pt.floor(x) * pt.softplus(logit)
+    return within(x < 1, pt.isinf(x), (pt.log1mexp(upper), upper))
+
+
+def _last_is_not_negative(*parameters: Any) -> Any:
+    return parameters[-1] >= 0
+
+
+def _is_a_logit(*parameters: Any) -> Any:
+    """A probability outside [0, 1] has a NaN one."""
+    return ~pt.isnan(parameters[-1])
+
+
+def _are_trials(n: Any, logit: Any) -> Any:
+    return (n >= 0) & _is_a_logit(logit)
+
+
+def _has_a_power(a: Any, power: Any, scale: Any) -> Any:
+    return abs(power) > 0
+
+
 NORMAL = Formulas(_normal_density, _normal_tails, positive=(1,))
-TRUNCATED_NORMAL = Truncated(NORMAL)
+HALF_NORMAL = Formulas(_half_normal_density, _half_normal_tails, positive=(1,))
 LOG_NORMAL = Formulas(_log_normal_density, _log_normal_tails, positive=(1,))
 WEIBULL = Formulas(_weibull_density, _weibull_tails, positive=(0, 1))
 EXPONENTIAL = Formulas(_exponential_density, _exponential_tails, positive=(0,))
 GAMMA = Formulas(_gamma_density, _gamma_tails, positive=(0, 1))
+INVERSE_GAMMA = Formulas(_inverse_gamma_density, _inverse_gamma_tails, positive=(0, 1))
+GENERALIZED_GAMMA = Formulas(_generalized_gamma_density, _generalized_gamma_tails, (0, 2), is_valid=_has_a_power)
 LOGISTIC = Formulas(_logistic_density, _logistic_tails, positive=(1,))
+LOG_LOGISTIC = Formulas(_log_logistic_density, _log_logistic_tails, positive=(0, 1))
+GOMPERTZ = Formulas(_gompertz_density, _gompertz_tails, positive=(0, 1))
+GUMBEL = Formulas(_gumbel_density, _gumbel_tails, positive=(1,))
+WALD = Formulas(_wald_density, _wald_tails, positive=(0, 1), is_valid=_last_is_not_negative)
 STUDENT_T = Formulas(_student_density, _student_tails, positive=(0, 2))
-POISSON = Formulas(_poisson_density, _poisson_tails, positive=(), is_discrete=True)
-# Its second parameter is the logit of the probability of success.
-NEGATIVE_BINOMIAL = Formulas(_negative_binomial_density, _negative_binomial_tails, positive=(0,), is_discrete=True)
+BETA = Formulas(_beta_density, _beta_tails, positive=(0, 1))
+POISSON = Formulas(_poisson_density, _poisson_tails, is_discrete=True, is_valid=_last_is_not_negative)
+# The last parameter of these is the logit of the probability of success.
+NEGATIVE_BINOMIAL = Formulas(_negative_binomial_density, _negative_binomial_tails, (0,), True, _is_a_logit)
+BINOMIAL = Formulas(_binomial_density, _binomial_tails, is_discrete=True, is_valid=_are_trials)
+GEOMETRIC = Formulas(_geometric_density, _geometric_tails, is_discrete=True, is_valid=_is_a_logit)
 POINT_MASS = PointMass()

@@ -1,4 +1,4 @@
-"""The tails of the normal, gamma, beta and Student distributions, in log space.
+"""The tails of the normal, Wald, gamma, beta and Student distributions, in log space.
 
 Each function gives `log P(X <= x), log P(X > x)`. It computes the tail on the far side of x from the bulk
 directly, and the other from that. Arguments are float64. Untaken branches may be NaN, so differentiate these
@@ -63,6 +63,21 @@ def _density_over_cdf_pushforward(inputs: list[Any], tangents: list[Any]) -> Any
     return -ratio * pt.switch(z < -25, excess, z + ratio) * tangents[0]
 
 
+def half_normal_tails(z: Any) -> Tails:
+    is_upper = z > 1
+    return _both(pt.switch(is_upper, _log_normal_cdf(-z) + math.log(2), pt.log(pt.erf(z * math.sqrt(0.5)))), is_upper)
+
+
+def wald_tails(x: Any, mu: Any, lam: Any) -> Tails:
+    """P(X <= x) = Phi(a) + exp(2 lam / mu) Phi(-b). As b**2 - a**2 = 4 lam / mu, both terms share the density at a."""
+    root = pt.sqrt(lam / x)
+    a, b, is_upper = root * (x / mu - 1), root * (x / mu + 1), x > mu
+    near, far = (1 / _density_over_cdf(z) for z in (pt.switch(is_upper, -a, a), -b))  # Mills' ratios
+    # Far out those are 1 / a and 1 / b, whose difference would cancel.
+    total = pt.switch(is_upper, pt.switch(a > 1e4, 2 * root / (a * b), near - far), near + far)
+    return _both(pt.log(total / _ROOT_2PI) - a * a / 2, is_upper)
+
+
 def _fraction(numerator: Jet, denominator: Jet) -> Callable[[Jet], tuple[Jet, Jet]]:
     """A continued fraction 1 / (1 + d1 / (1 + d2 / ...)) is a series (Euler), in which d gives this ratio."""
 
@@ -104,9 +119,18 @@ def _gamma_factor_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
 def gamma_tails(a: Any, x: Any) -> Tails:
     """Of shape `a` and scale 1."""
     x = pt.switch(x < 0, 0, x)
+    return _gamma_tails(a, x, pt.log(x))
+
+
+def gamma_tails_at_log(a: Any, log_x: Any) -> Tails:
+    """The same, also where x underflows."""
+    return _gamma_tails(a, pt.exp(pt.switch(log_x < -100, -100, log_x)), log_x)
+
+
+def _gamma_tails(a: Any, x: Any, log_x: Any) -> Tails:
     # The two forms take equally long near a + 4. A small shape changes earlier, while 1 - P keeps its digits.
     is_upper = x > a + 4 - 2 / (1 + 10 * a)
-    direct = a * pt.log(x) - x - pt.gammaln(a) + pt.log(_gamma_factor(a, x, is_upper))
+    direct = a * log_x - x - pt.gammaln(a) + pt.log(_gamma_factor(a, x, is_upper))
     return _both(pt.switch(pt.isinf(x), -np.inf, direct), is_upper)
 
 
@@ -116,9 +140,12 @@ def log_rising(a: Any, b: Any) -> Any:
     return pt.switch(a > 2000, stirling, pt.gammaln(a + b) - pt.gammaln(a))
 
 
-def _log_beta(a: Any, b: Any) -> Any:
+def log_beta(a: Any, b: Any) -> Any:
     small, large = pt.switch(a < b, a, b), pt.switch(a < b, b, a)
     return pt.gammaln(small) - log_rising(large, small)
+
+
+_log_beta = log_beta  # as stored graphs name it
 
 
 def _beta_step(k: Any, a: Jet, b: Jet, x: Jet) -> list[Callable[[Jet], Jet]]:
@@ -131,7 +158,7 @@ def beta_tails(a: Any, b: Any, logit: Any) -> Tails:
     is_upper = logit > pt.log((a + 1) / (b + 1))
     near, far, logit = pt.switch(is_upper, b, a), pt.switch(is_upper, a, b), pt.switch(is_upper, -logit, logit)
     factor = series(_beta_step, near, far, pt.sigmoid(logit)) / near
-    return _both(pt.log(factor) - near * pt.softplus(-logit) - far * pt.softplus(logit) - _log_beta(a, b), is_upper)
+    return _both(pt.log(factor) - near * pt.softplus(-logit) - far * pt.softplus(logit) - log_beta(a, b), is_upper)
 
 
 def student_log_spread(nu: Any, z: Any) -> Any:

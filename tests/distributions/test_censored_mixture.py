@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import ofg
 from ofg.distributions import CensoredMixture, membership
-from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.family import Status
 from tests.distributions.models import REWRITTEN, logp_and_gradient, rows, with_slopes
 from tests.gradients.exact_families import log_probability
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from ofg.distributions import CensoredMixture
-from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.family import Status
 from tests.distributions.models import REWRITTEN, compile_rows, rows
 
 DAYS = np.array([1, 2, 3], "timedelta64[D]")

@@ -9,7 +9,7 @@ import pytensor
 import pytensor.tensor as pt
 
 from ofg.gradients.likelihoods import families
-from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.family import Status
 from tests.support import compile_graph
 
 # Each gives the density, P(X <= x) and P(X > x).

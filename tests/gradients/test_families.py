@@ -8,7 +8,7 @@ from scipy import special
 
 import ofg
 from ofg.gradients.likelihoods import families, series, tails
-from ofg.gradients.likelihoods.families import Status
+from ofg.gradients.likelihoods.family import Status
 from ofg.gradients.likelihoods.mixture import log_mixture
 from ofg.testing import check_op
 from tests.gradients.exact_families import FAMILIES, compiled, worst_error

@@ -1,0 +1,90 @@
+"""Families of survival analysis that PyMC lacks."""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+
+from ofg.distributions.definitions import Definition, FamilyDistribution
+from ofg.gradients.likelihoods import families
+
+_POSITIVE = (0, np.inf)
+
+
+def _log_logistic_quantile(probability: Any, alpha: Any, scale: Any) -> Any:
+    return scale * (probability / (1 - probability)) ** (1 / alpha)
+
+
+def _gompertz_quantile(probability: Any, eta: Any, scale: Any) -> Any:
+    return scale * pt.log1p(-pt.log1p(-probability) / eta)
+
+
+def _draw_generalized_gamma(rng: Any, size: Any, a: Any, power: Any, scale: Any) -> tuple[Any, Any]:
+    # A gamma draw is one of shape a + 1 times U ** (1 / a), which in log space cannot underflow.
+    rng, larger = pt.random.gamma(a + 1.0, scale=1.0, size=size, rng=rng, return_next_rng=True)
+    rng, uniform = pt.random.uniform(size=size, rng=rng, return_next_rng=True)
+    return rng, scale * pt.exp((pt.log(larger) + pt.log(uniform) / a) / power)
+
+
+class LogLogistic(FamilyDistribution):
+    """P(X > x) = 1 / (1 + (x / scale) ** alpha), as in SciPy's `fisk`.
+
+    Parameters
+    ----------
+    alpha
+        The shape. Above 1, the hazard rises and then falls.
+    scale
+        The median.
+    """
+
+    definition = Definition(
+        "LogLogistic", families.LOG_LOGISTIC, _POSITIVE, "alpha > 0, scale > 0", icdf=_log_logistic_quantile
+    )
+
+    @classmethod
+    def dist(cls, alpha: Any, scale: Any = 1.0, **kwargs: Any) -> Any:
+        return super().dist([alpha, scale], **kwargs)
+
+
+class Gompertz(FamilyDistribution):
+    """P(X > x) = exp(-eta (exp(x / scale) - 1)), as in SciPy's `gompertz`.
+
+    Parameters
+    ----------
+    eta
+        The shape. The hazard starts at `eta / scale`.
+    scale
+        The time in which the hazard grows by a factor of e.
+    """
+
+    definition = Definition("Gompertz", families.GOMPERTZ, _POSITIVE, "eta > 0, scale > 0", icdf=_gompertz_quantile)
+
+    @classmethod
+    def dist(cls, eta: Any, scale: Any = 1.0, **kwargs: Any) -> Any:
+        return super().dist([eta, scale], **kwargs)
+
+
+class GeneralizedGamma(FamilyDistribution):
+    """(X / scale) ** power has a gamma distribution of shape `a`, as in SciPy's `gengamma`.
+
+    Parameters
+    ----------
+    a
+        That shape. At 1 this is a Weibull distribution.
+    power
+        Any number but zero. At 1 this is a gamma distribution.
+    scale
+        The unit of X.
+    """
+
+    definition = Definition(
+        "GeneralizedGamma",
+        families.GENERALIZED_GAMMA,
+        _POSITIVE,
+        "a > 0, power != 0, scale > 0",
+        draw=_draw_generalized_gamma,
+    )
+
+    @classmethod
+    def dist(cls, a: Any, power: Any, scale: Any = 1.0, **kwargs: Any) -> Any:
+        return super().dist([a, power, scale], **kwargs)
