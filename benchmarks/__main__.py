@@ -12,7 +12,17 @@ from pathlib import Path
 
 from benchmarks import results
 
-SECTIONS = ["models", "censored", "kernels", "loops", "held_out_loops", "compiled_torch", "checking", "scaling"]
+SECTIONS = [
+    "models",
+    "censored",
+    "survival",
+    "kernels",
+    "loops",
+    "held_out_loops",
+    "compiled_torch",
+    "checking",
+    "scaling",
+]
 OUTPUT = Path("build/benchmarks")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
@@ -22,7 +21,7 @@ from ofg.distributions.definitions import log_dtype
 from ofg.distributions.likelihood import Likelihood
 from ofg.distributions.marginal import INVALID, Marginal, log_probability, spread
 from ofg.distributions.mixtures import Mixture
-from ofg.distributions.rows import known_value
+from ofg.distributions.rows import is_known_as
 from ofg.distributions.study import Study
 from ofg.distributions.validation import validate
 from ofg.gradients.likelihoods.family import Event, Status, Window
@@ -52,7 +51,7 @@ class CensoredMixtureRV(SymbolicRandomVariable):
             _, uniform = pt.random.uniform(size=size, rng=pt.random.shared_rng(seed=None), return_next_rng=True)
             draws = _recorded_quantile(bisected, mixture_of(whole), study, uniform)
             given = set(ancestors([*outer, uniform]))
-            needed = captured_variables([], [draws], is_own=lambda node: node.outputs[0] not in given)
+            needed = captured_variables([], [draws], is_own=lambda node: given.isdisjoint(node.outputs))
             outer += [variable for variable in needed if variable not in outer]
         draws = pt.specify_shape(_clipped(draws, study).astype(dtype), whole.type.shape).copy()
         inner: list[Any] = [placeholder(variable) for variable in outer]
@@ -71,7 +70,7 @@ class CensoredMixtureRV(SymbolicRandomVariable):
         """The node's inputs as the arguments that they came from."""
         named = dict(zip(self.names, columns, strict=False))
         if "weight" in named:
-            is_one = np.array_equal(known_value(weight := named.pop("weight")), 1)  # type: ignore[arg-type]
+            is_one = is_known_as(weight := named.pop("weight"), 1) and not weight.ndim
             return Mixture(pt.constant([1.0]) if is_one else weight[..., None], [whole], is_batched=False), named
         return mixture_of(whole), named
 

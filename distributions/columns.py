@@ -9,7 +9,7 @@ import pandas as pd  # type: ignore[import-untyped]
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, explicit_graph_inputs, graph_inputs
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
@@ -42,9 +42,9 @@ def is_data(*variables: Any) -> bool:
     return not list(explicit_graph_inputs(variables))
 
 
-def minibatches(*variables: Any) -> set[Apply]:
-    """The calls of `pm.Minibatch` that these depend on."""
-    return {part.owner for part in ancestors(variables) if isinstance(part.owner_op, MinibatchOp)}
+def minibatches(*variables: Any) -> set[Variable]:
+    """The calls of `pm.Minibatch` that these depend on, by their generators, which a copy of the graph keeps."""
+    return {part.owner.inputs[-1] for part in ancestors(variables) if isinstance(part.owner_op, MinibatchOp)}
 
 
 def current_value(variable: Any) -> np.ndarray | None:

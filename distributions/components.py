@@ -20,11 +20,11 @@ from pytensor.tensor.random import basic as stock
 from ofg.distributions.definitions import FamilyRV
 from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import parameter_conditions
-from ofg.distributions.rows import known_value
+from ofg.distributions.rows import is_known_as
 from ofg.distributions.weights import is_softmax, logit_of
 from ofg.gradients.likelihoods import families
 from ofg.gradients.likelihoods.family import Family
-from ofg.gradients.likelihoods.restricted import Clipped, PastHurdle, Truncated
+from ofg.gradients.likelihoods.restricted import Clipped, PastHurdle, Truncated, WithoutZero
 
 FAMILIES: dict[type, Family] = {
     stock.NormalRV: families.NORMAL,
@@ -45,6 +45,7 @@ FAMILIES: dict[type, Family] = {
     stock.GeometricRV: families.GEOMETRIC,
 }
 _BY_LOGIT = (families.NEGATIVE_BINOMIAL, families.BINOMIAL, families.GEOMETRIC)
+_FROM_ZERO = (families.POISSON, families.NEGATIVE_BINOMIAL, families.BINOMIAL)
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,7 @@ class Other:
 
 
 def _bounds(lower: Any, upper: Any) -> list[Any]:
-    def bound(variable: Any, end: float) -> Any | None:
-        return None if (known := known_value(variable)) is not None and (known == end).all() else variable
-
-    return [bound(lower, -np.inf), bound(upper, np.inf)]
+    return [None if is_known_as(bound, end) else bound for bound, end in ((lower, -np.inf), (upper, np.inf))]
 
 
 def is_clip(op: Any) -> bool:
@@ -100,7 +98,11 @@ def group_of(op: Any, inputs: Sequence[Any]) -> Group | None:
         return base and base.between(Clipped, *limits_of(*inputs))
     if type(op) in (TruncatedRV, TruncatedNormalRV):
         base = group_of(getattr(op, "base_rv_op", stock.normal), inputs[:-2])
-        return base.between(Truncated, *_bounds(*inputs[-2:])) if base and base.family.is_smooth else None
+        if base is None or not base.family.is_smooth:
+            return None
+        lower, upper = _bounds(*inputs[-2:])
+        drops_zero = base.family in _FROM_ZERO and upper is None and is_known_as(inputs[-2], 1)
+        return base.between(WithoutZero if drops_zero else Truncated, lower, upper)
     if type(op) is DiracDeltaRV:
         return Group(families.POINT_MASS, [inputs[-1].astype("float64")])
     if (family := op.definition.family if isinstance(op, FamilyRV) else FAMILIES.get(type(op))) is None:

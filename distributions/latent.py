@@ -52,9 +52,7 @@ def _bounds(of_whole: Callable[..., Any], is_batched: bool, whole: Any, *columns
 
 
 def _within_truncation(op: CensoredMixtureRV, inner: Transform | None, *inputs: Any) -> list[Any]:
-    support = (
-        inner.args_fn(*inputs) if isinstance(inner, IntervalTransform) else _SUPPORTS.get(type(inner), _LINE)
-    )
+    support = inner.args_fn(*inputs) if isinstance(inner, IntervalTransform) else _SUPPORTS.get(type(inner), _LINE)
     truncation = op.study(*inputs)[1].truncation
     sides = zip(support, (truncation.low, truncation.high), (pt.maximum, pt.minimum), strict=True)
     return [own if bound is None else bound if own is None else tighter(own, bound) for own, bound, tighter in sides]

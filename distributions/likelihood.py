@@ -16,7 +16,7 @@ from ofg.distributions.lifting import from_selected_data
 from ofg.distributions.marginal import INVALID, spread
 from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import FromPyMC
-from ofg.distributions.rows import Rows, known_value, rows_with
+from ofg.distributions.rows import Rows, is_known_as, known_value, rows_with
 from ofg.distributions.study import Study
 from ofg.distributions.weights import split_weights
 from ofg.gradients.likelihoods.mixture import log_mixture, responsibilities
@@ -41,7 +41,7 @@ class Likelihood:
     def logp(self, *conditions: Any) -> Any:
         """If any of the conditions fails, so does every row."""
         checks = [*conditions, *conditions_of(self._mixture, self._groups)]
-        checks = [check for check in checks if (known := known_value(check)) is None or not known.all()]
+        checks = [check for check in checks if not is_known_as(check, True)]
         counts = None if self._study.counts is None else self._column(self._study.counts.astype("float64"))
         total = pt.zeros((self._size,), "float64")
         for rows, whole in self._rows(self._events()):
@@ -53,7 +53,7 @@ class Likelihood:
                 # Where the window has no probability, neither has the row's own event.
                 total = rows.spread(pt.switch(terms > -np.inf, -terms, 0), total, counts)
         impossible = self._study.is_impossible(self._given)
-        if (known := known_value(impossible)) is None or known.any():
+        if not is_known_as(impossible, False):
             total = pt.switch(self._column(impossible), -np.inf, total)
         return self._unflattened(total).astype(log_dtype(self._given))
 

@@ -20,10 +20,12 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.type import TensorType
 
+from ofg.composite.decorator import op
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.distributions.definitions import log_dtype
 from ofg.distributions.weights import unwrapped
 from ofg.gradients.likelihoods.families import NORMAL
+from ofg.gradients.likelihoods.family import log_complement
 from ofg.gradients.likelihoods.slopes import with_finite_slopes
 from ofg.graph.rebuilding import placeholder
 from ofg.rewriting.enabling import is_enabled
@@ -54,11 +56,15 @@ def _spellings(variable: Any) -> list[Any]:
     return [variable, float(variable.data), int(variable.data)] if is_number else [variable]
 
 
-def _arguments(p: Any) -> list[Any] | None:
-    """Those of `_probabilities`, if it made p."""
+def _bare(p: Any) -> Any:
     while isinstance((p := unwrapped(p)).owner_op, DimShuffle) and p.owner.op.is_left_expand_dims:
         p = p.owner.inputs[0]
-    if isinstance(p.owner_op, _Probabilities):
+    return p
+
+
+def _arguments(p: Any) -> list[Any] | None:
+    """Those of `_probabilities`, if it made p."""
+    if isinstance((p := _bare(p)).owner_op, _Probabilities):
         return list(p.owner.inputs)
     gaps, z = (0, 0, -2, 0), (0, -1, 0, 0, 0, 0)  # the way to `cutpoints - eta`, and to the probit's last quotient
     for paths in ([(*gaps, 1), (*gaps, 0)], [(*z, 0, 0, 0, 0), (*z, 0, 0, 0, 1), (*z, 1)]):
@@ -74,15 +80,23 @@ def _arguments(p: Any) -> list[Any] | None:
 @node_rewriter([CategoricalRV])
 def keep_ordinal(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     rng, size, p = node.inputs
-    if not is_enabled() or (arguments := _arguments(p)) is None:
+    if not is_enabled() or isinstance(_bare(p).owner_op, _Probabilities) or (arguments := _arguments(p)) is None:
         return None
     inputs = list(map(placeholder, arguments))
     kept = _Probabilities(inputs, [_probabilities(*inputs)], inline=True, name="ordinal")(*arguments)
     return node.op.make_node(rng, size, kept).outputs
 
 
-def _log_gap(start: Any, end: Any) -> Any:
-    return pt.log1mexp(start - end)
+@op(inline=True)
+def _two_softplus(a: Any, b: Any) -> Any:
+    """softplus(a) + softplus(b), with one logarithm."""
+    u, v = pt.exp(-abs(a)), pt.exp(-abs(b))
+    return pt.maximum(a, 0) + pt.maximum(b, 0) + pt.log1p(u + v + u * v)
+
+
+@_two_softplus.pushforward
+def _two_softplus_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    return pt.sigmoid(inputs[0]) * tangents[0] + pt.sigmoid(inputs[1]) * tangents[1]
 
 
 def ordinal_logp(op: Any, value: Any, rng: Any, size: Any, p: Any) -> Any | None:
@@ -103,8 +117,8 @@ def ordinal_logp(op: Any, value: Any, rng: Any, size: Any, p: Any) -> Any | None
     if sigma:
         result = NORMAL.log_between(of_rows(starts), of_rows(stops), eta, *sigma)
     else:  # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
-        gaps = with_finite_slopes(_log_gap, starts, stops)
-        result = of_rows(gaps) - pt.softplus(eta - of_rows(stops)) - pt.softplus(of_rows(starts) - eta)
+        gaps = with_finite_slopes(log_complement, starts - stops)
+        result = of_rows(gaps) - _two_softplus(eta - of_rows(stops), of_rows(starts) - eta)
     result = pt.switch((value < 0) | (value > last), -np.inf, result)
     result = check_parameters(result, starts <= stops, *(s > 0 for s in sigma), msg="ordered cutpoints, sigma > 0")
     return maybe_resize(result.astype(log_dtype(value)), size)

@@ -31,6 +31,10 @@ def known_value(variable: Any) -> np.ndarray | None:
         return None
 
 
+def is_known_as(variable: Any, number: float) -> bool:
+    return (known := known_value(variable)) is not None and bool((known == number).all())
+
+
 class _AtLeastRows(SymbolicOp):
     """The positions where a vector is true, and perhaps others: a tracing backend needs to know how many."""
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 
 from ofg.distributions.censoring import Bounds, Censoring, Events
-from ofg.distributions.rows import known_value
+from ofg.distributions.rows import is_known_as
 from ofg.distributions.truncation import Truncation
 
 LOW, HIGH = "truncation[0]", "truncation[1]"
@@ -42,10 +43,9 @@ class Study:
         for split in self.censoring.split(value) if self.truncation.columns else ():
             impossible |= self.truncation.excludes(split)
         for bound in self.truncation.columns:
-            impossible |= ~(abs(bound) >= 0)  # missing
+            impossible |= pt.isnan(bound)
         return impossible if self.counts is None else impossible | ~((self.counts >= 0) & (self.counts < np.inf))
 
 
 def _limit(column: Any | None, none: float) -> Any | None:
-    known = None if column is None else known_value(column)
-    return None if known is not None and (known == none).all() else column
+    return None if column is None or is_known_as(column, none) else column

@@ -98,9 +98,11 @@ def _check_statuses(observed: np.ndarray, study: Study, of_counts: bool) -> None
         problem = "has the value {}, which is not censored and is not a whole number, but the components are discrete."
         refuse(rows(splits[Status.NONE].mask) & (observed != np.floor(observed)), problem, observed)
     if truncation.columns:
-        low, high = (-np.inf if truncation.low is None else truncation.low.data), np.inf
-        high = high if truncation.high is None else truncation.high.data
-        is_outside = rows(pt.any([pt.second(observed, truncation.excludes(split)) for split in splits.values()], 0))
+        low = -np.inf if truncation.low is None else truncation.low.data
+        high = np.inf if truncation.high is None else truncation.high.data
+        is_outside = np.any([rows(truncation.excludes(split)) for split in splits.values()], 0)
+        if not of_counts and (right := splits.get(Status.RIGHT)):  # nothing is left between such a row and the end
+            is_outside |= rows(right.mask) & (observed >= high) & (high < np.inf)
         reading = _value(study.censoring.reading(pt.constant(observed)))
         refuse(is_outside, "has the value {}, outside its truncation, which needs {} < X <= {}.", reading, low, high)
 

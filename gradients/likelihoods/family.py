@@ -69,7 +69,7 @@ class Family:
         below, above = (self.log_below, self.log_at_least) if is_closed else (self.log_at_most, self.log_above)
         ends = [below(x, *parameters), self.log_at_most(end, *parameters)]
         ends += [above(x, *parameters), self.log_above(end, *parameters)]
-        difference = with_finite_slopes(log_difference, *ends)
+        difference = log_difference(*ends)
         if not self.is_smooth:
             return difference
         # A narrow interval's tails cancel. Three-point Gauss quadrature is exact there, as is its form for sums.
@@ -79,9 +79,7 @@ class Family:
         side_weight = 5 * (1 - spacing / width**2 if spacing else 1) / (6 * spread)
         nodes = [self.log_density(point, *parameters) for point in (middle - offset, middle, middle + offset)]
         is_narrow = (abs(_gap(*ends)[1]) < self.narrow) & (abs(nodes[0] - nodes[2]) < 0.04) & (width > 0)
-        return pt.switch(
-            is_narrow, with_finite_slopes(log_quadrature, width, pt.as_tensor(side_weight), *nodes), difference
-        )
+        return pt.switch(is_narrow, log_quadrature(width, pt.as_tensor(side_weight), *nodes), difference)
 
 
 def _gap(below_start: Any, below_end: Any, above_start: Any, above_end: Any) -> tuple[Any, Any]:
@@ -92,12 +90,21 @@ def _gap(below_start: Any, below_end: Any, above_start: Any, above_end: Any) -> 
 
 
 def log_difference(*ends: Any) -> Any:
+    # Here and below, logs are subtracted first. Otherwise their slopes would be squared first, and then cancel.
     larger, gap = _gap(*ends)
-    return pt.switch((gap >= 0) | pt.isinf(larger), -np.inf, larger + pt.log1mexp(gap))
+    return pt.switch((gap >= 0) | pt.isinf(larger), -np.inf, larger + with_finite_slopes(log_complement, gap))
+
+
+def log_complement(log: Any) -> Any:
+    return pt.log1mexp(log)
 
 
 def log_quadrature(width: Any, side_weight: Any, left: Any, middle: Any, right: Any) -> Any:
-    return middle + pt.log(width) + pt.log1p(side_weight * (pt.expm1(left - middle) + pt.expm1(right - middle)))
+    return middle + with_finite_slopes(_log_effective_width, width, side_weight, left - middle, right - middle)
+
+
+def _log_effective_width(width: Any, side_weight: Any, left: Any, right: Any) -> Any:
+    return pt.log(width) + pt.log1p(side_weight * (pt.expm1(left) + pt.expm1(right)))
 
 
 @dataclass(frozen=True)

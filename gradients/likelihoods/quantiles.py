@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
+from pytensor.scalar import ScalarType
 
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.gradients.implicit import solved
@@ -54,8 +55,8 @@ def _search(family: Family, probability: Any, parameters: Sequence[Any]) -> Any:
 
 
 def _closed(argument: Any, result: Any, inline: bool) -> tuple[OpFromGraph, list[Any]]:
-    """An op, and what it takes after the argument: the parameters, and not the generators behind them."""
-    given = captured_variables([argument], [result])
+    """An op, and what it takes after the argument: tensors, as a scan needs, and not the generators behind them."""
+    given = captured_variables([argument], [result], is_own=lambda node: isinstance(node.outputs[0].type, ScalarType))
     return OpFromGraph([argument, *given], [result], inline=inline, name="bisection"), given
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from ofg.gradients.likelihoods.family import Family
+from ofg.gradients.likelihoods.family import Family, log_complement
+from ofg.gradients.likelihoods.slopes import with_finite_slopes
 
 
 class _Restricted(Family):
@@ -43,7 +44,10 @@ class Truncated(_Restricted):
         return pt.switch(start >= end, -np.inf, self.whole.log_between(start, end, *own))
 
     def _normalized(self, log_part: Any, parameters: Any) -> Any:
-        return pt.switch(pt.eq(log_part, -np.inf), -np.inf, log_part - self._log_mass(None, None, parameters))
+        return pt.switch(pt.eq(log_part, -np.inf), -np.inf, log_part - self._log_total(parameters))
+
+    def _log_total(self, parameters: Any) -> Any:
+        return self._log_mass(None, None, parameters)
 
     def log_density(self, x: Any, *parameters: Any) -> Any:
         *own, lower, upper = parameters
@@ -59,6 +63,14 @@ class Truncated(_Restricted):
     def log_between(self, x: Any, end: Any, *parameters: Any, is_closed: bool = False) -> Any:
         start = pt.ceil(x) - 1 if is_closed and self.is_discrete else x
         return self._normalized(self._log_mass(start, end, parameters), parameters)
+
+
+@dataclass(frozen=True)
+class WithoutZero(Truncated):
+    """Counts from 1, of a family that starts at 0. Their mass needs no series."""
+
+    def _log_total(self, parameters: Any) -> Any:
+        return with_finite_slopes(log_complement, self.whole.log_density(pt.constant(0.0), *parameters[:-2]))
 
 
 @dataclass(frozen=True)

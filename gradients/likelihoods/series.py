@@ -13,11 +13,15 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
 
 from ofg.composite.decorator import op
 from ofg.gradients.likelihoods.slopes import differentiate_by_directions
+from ofg.rewriting.positions import register_pass
 
 # Near the mode a sum takes up to 8 sqrt(shape) steps. One that needs more than this gives NaN.
 MAX_STEPS = 10_000_000
@@ -75,6 +79,8 @@ class Jet:
 # one before. A ratio may need the one before it, so each is a function of that.
 type Step = Callable[..., Sequence[Callable[[Jet], Jet]]]
 
+_MADE_FROM: dict[Any, tuple[Step, int, tuple[int, ...]]] = {}
+
 
 @cache
 def _loop(step: Step, n_parameters: int, directions: tuple[int, ...]) -> ScalarLoop:
@@ -99,7 +105,9 @@ def _loop(step: Step, n_parameters: int, directions: tuple[int, ...]) -> ScalarL
         return [jet.part(mask) for jet in jets for mask in range(size)]
 
     has_settled: Any = ps.eq(reduce(ps.or_, moving), False)
-    return ScalarLoop([*flat(before), count], [*flat([total, term, ratio]), count + _number(1)], values, has_settled)
+    loop = ScalarLoop([*flat(before), count], [*flat([total, term, ratio]), count + _number(1)], values, has_settled)
+    _MADE_FROM[loop] = step, n_parameters, directions
+    return loop
 
 
 def series(step: Step, *parameters: Any) -> Any:
@@ -118,3 +126,24 @@ def _series(*parameters: Any, step: Step, directions: tuple[int, ...]) -> Any:
 
 
 differentiate_by_directions(_series)
+
+
+def _origin(node: Apply) -> tuple[Step, list[Variable], tuple[int, ...]] | None:
+    """The step, the parameters and the directions, if the node sums a series."""
+    loop = getattr(node.op, "scalar_op", None)
+    found = _MADE_FROM.get(loop) if isinstance(loop, ScalarLoop) else None
+    return found and (found[0], node.inputs[-found[1] :], found[2])
+
+
+@node_rewriter([Elemwise])
+def share_series(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    """The loop for a derivative sums the series too."""
+    if (own := _origin(node)) is None or own[2]:
+        return None
+    for other, _ in (client for parameter in own[1] for client in fgraph.clients[parameter]):
+        if (found := _origin(other)) and found[2] and found[:2] == own[:2]:
+            return {node.outputs[0]: other.outputs[0], node.outputs[-1]: other.outputs[-1]}
+    return None
+
+
+register_pass("ofg_share_series", dfs_rewriter(share_series), "fast_run")

@@ -108,12 +108,25 @@ def _summed_gamma_factor(a: Any, x: Any, is_upper: Any) -> Any:
 _gamma_factor = op(_summed_gamma_factor, inline=True)
 
 
+def _along(summed: Callable[..., Any], inputs: list[Any], position: int) -> Any:
+    return jvp(summed(*inputs), inputs[position], pt.ones_like(inputs[position]))
+
+
 @_gamma_factor.pushforward
 def _gamma_factor_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
-    # In x the integral's slope is its integrand, which saves a loop.
-    (a, x, is_upper), factor = inputs, _gamma_factor(*inputs)
-    along_a = jvp(_summed_gamma_factor(*inputs), a, pt.ones_like(a))
-    return along_a * tangents[0] + (pt.switch(is_upper, -1, 1) + (x - a) * factor) / x * tangents[1]
+    return _along(_summed_gamma_factor, inputs, 0) * tangents[0] + _gamma_factor_slope(*inputs) * tangents[1]
+
+
+@op(inline=True)
+def _gamma_factor_slope(a: Any, x: Any, is_upper: Any) -> Any:
+    """In x the integral's slope is its integrand, which saves a loop."""
+    return (pt.switch(is_upper, -1, 1) + (x - a) * _gamma_factor(a, x, is_upper)) / x
+
+
+@_gamma_factor_slope.pushforward
+def _gamma_factor_slope_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    # Far from the mode that sum cancels, and its own slopes would have few digits.
+    return jvp(_along(_summed_gamma_factor, inputs, 1), inputs[:2], tangents[:2])
 
 
 def gamma_tails(a: Any, x: Any) -> Tails:
@@ -153,12 +166,42 @@ def _beta_step(k: Any, a: Jet, b: Jet, x: Jet) -> list[Callable[[Jet], Jet]]:
     return [lambda last: Jet.__truediv__(*odd(last)), lambda last: Jet.__truediv__(*even(last))]
 
 
+def _either_beta_step(k: Any, a: Jet, b: Jet, x: Jet, side: Jet) -> list[Callable[[Jet], Jet]]:
+    """The shapes change places in here, so that a derivative in one of them takes one loop."""
+    is_upper = side.parts[0] > 0
+    return _beta_step(k, b.where(is_upper, a), a.where(is_upper, b), x)
+
+
+def _summed_beta_factor(a: Any, b: Any, logit: Any, is_upper: Any) -> Any:
+    return series(_either_beta_step, a, b, pt.sigmoid(logit), is_upper.astype("float64"))
+
+
+_beta_factor = op(_summed_beta_factor, inline=True)
+
+
+@_beta_factor.pushforward
+def _beta_factor_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    along_a, along_b = (_along(_summed_beta_factor, inputs, position) for position in range(2))
+    return along_a * tangents[0] + along_b * tangents[1] + _beta_factor_slope(*inputs) * tangents[2]
+
+
+@op(inline=True)
+def _beta_factor_slope(a: Any, b: Any, logit: Any, is_upper: Any) -> Any:
+    """From the integrand, as for the gamma."""
+    near = pt.switch(is_upper, b, a)
+    return near - (near - (a + b) * pt.sigmoid(logit)) * _beta_factor(a, b, logit, is_upper)
+
+
+@_beta_factor_slope.pushforward
+def _beta_factor_slope_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
+    return jvp(_along(_summed_beta_factor, inputs, 2), inputs[:3], tangents[:3])
+
+
 def beta_tails(a: Any, b: Any, logit: Any) -> Tails:
     """At x = sigmoid(logit), which keeps both x and 1 - x accurate."""
     is_upper = logit > pt.log((a + 1) / (b + 1))
-    near, far, logit = pt.switch(is_upper, b, a), pt.switch(is_upper, a, b), pt.switch(is_upper, -logit, logit)
-    factor = series(_beta_step, near, far, pt.sigmoid(logit)) / near
-    return _both(pt.log(factor) - near * pt.softplus(-logit) - far * pt.softplus(logit) - log_beta(a, b), is_upper)
+    factor = _beta_factor(a, b, pt.switch(is_upper, -logit, logit), is_upper) / pt.switch(is_upper, b, a)
+    return _both(pt.log(factor) - a * pt.softplus(-logit) - b * pt.softplus(logit) - log_beta(a, b), is_upper)
 
 
 def student_log_spread(nu: Any, z: Any) -> Any:

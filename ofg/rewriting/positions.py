@@ -21,6 +21,7 @@ POSITIONS = {
     "ofg_long_sums": 0.98,  # just before stock moves writes out of sums
     "ofg_keep_initial_rows_out": 1.6115,  # just before stock shortens a scan's buffer
     "ofg_cap_result_rows": 1.613,  # straight after stock shortens a scan's buffer
+    "ofg_share_series": 3.3,  # once equal parameters are merged, and unused derivatives are gone
     "ofg_unseal_writes": 3.4,  # after the rewrites that assume that no index repeats
     "ofg_one_buffer": 3.5,  # after stock has merged what writes it can
     "ofg_forget_lengths": 3.6,  # once the writes are gathered

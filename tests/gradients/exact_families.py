@@ -1,16 +1,22 @@
 """Each family in mpmath, and a seeded sweep of its rows against that. As a program: `exact_families N_POINTS`."""
 
+import operator
 import sys
+from collections.abc import Callable
 from functools import cache
+from itertools import combinations_with_replacement, count
+from typing import NamedTuple
 
 import mpmath as mp
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 
+from ofg.distributions.censoring import Split
+from ofg.distributions.truncation import Truncation
 from ofg.gradients.likelihoods import families
-from ofg.gradients.likelihoods.family import Status
-from tests.support import compile_graph
+from ofg.gradients.likelihoods.family import Family, Status, Window
+from tests.support import PLAIN, compile_graph
 
 # Each gives the density, P(X <= x) and P(X > x).
 
@@ -47,8 +53,22 @@ def logistic(x, mu, scale):
 def beta_tails(a, b, x, rest):
     if x > (a + 1) / (a + b + 2):
         return beta_tails(b, a, rest, x)[::-1]
-    lower = x**a * rest**b / (a * mp.beta(a, b)) * mp.hyp2f1(a + b, 1, a + 1, x, maxterms=10**6)
+    factor = mp.hyp2f1(a + b, 1, a + 1, x, maxterms=10**6) if x < 0.8 else gauss_fraction(a, b, x)
+    lower = x**a * rest**b / (a * mp.beta(a, b)) * factor
     return lower, 1 - lower
+
+
+def gauss_fraction(a, b, x):
+    """The same function (DLMF 8.17.22), by Lentz's method. Near 1 mpmath takes seconds, with whole parameters."""
+    value = d = 1 / (1 - (a + b) * x / (a + 1))
+    c = 1
+    for m in count(1):
+        for numerator, top in ((m * (b - m), a + 2 * m), (-(a + m) * (a + b + m), a + 2 * m + 1)):
+            level = numerator * x / ((top - 1) * top)
+            c, d = 1 + level / c, 1 / (1 + level * d)
+            value *= c * d
+        if abs(c * d - 1) < 16 * mp.eps:
+            return value
 
 
 def student_t(x, nu, mu, sigma):
@@ -65,6 +85,56 @@ def poisson(x, mu):
 def negative_binomial(x, n, logit):
     p, rest = mp.sigmoid(logit), mp.sigmoid(-logit)
     return mp.rf(n, x) / mp.factorial(x) * p**n * rest**x, *beta_tails(n, x + 1, p, rest)
+
+
+def half_normal(x, start, sigma):
+    z = (x - start) / sigma / mp.sqrt(2)
+    return 2 * mp.npdf(x, start, sigma), mp.erf(z), mp.erfc(z)
+
+
+def inverse_gamma(x, shape, scale):
+    density, lower, upper = gamma(1 / x, shape, 1 / scale)
+    return density / x**2, upper, lower
+
+
+def generalized_gamma(x, a, power, scale):
+    density, *tails = gamma(z := (x / scale) ** power, a, 1)
+    return density * abs(power) * z / x, *tails[:: int(mp.sign(power))]
+
+
+def log_logistic(x, shape, scale):
+    odds = (x / scale) ** shape
+    return shape * odds / x / (1 + odds) ** 2, odds / (1 + odds), 1 / (1 + odds)
+
+
+def gompertz(x, eta, scale):
+    hazard = eta * mp.expm1(x / scale)
+    return (hazard + eta) / scale * mp.exp(-hazard), -mp.expm1(-hazard), mp.exp(-hazard)
+
+
+def gumbel(x, mu, scale):
+    excess = mp.exp((mu - x) / scale)
+    return excess * mp.exp(-excess) / scale, mp.exp(-excess), -mp.expm1(-excess)
+
+
+def wald(x, mu, lam, start):
+    x, root = x - start, mp.sqrt(lam / (x - start))
+    near, far = root * (x / mu - 1), mp.exp(2 * lam / mu) * mp.ncdf(-root * (x / mu + 1))
+    return root / x * mp.npdf(near), mp.ncdf(near) + far, mp.ncdf(-near) - far
+
+
+def beta(x, a, b):
+    return x ** (a - 1) * (1 - x) ** (b - 1) / mp.beta(a, b), *beta_tails(a, b, x, 1 - x)
+
+
+def binomial(x, n, logit):
+    p, rest = mp.sigmoid(logit), mp.sigmoid(-logit)
+    return mp.binomial(n, x) * p**x * rest ** (n - x), *(beta_tails(n - x, x + 1, rest, p) if x < n else (1, 0))
+
+
+def geometric(x, logit):
+    p, rest = mp.sigmoid(logit), mp.sigmoid(-logit)
+    return p * rest ** (x - 1), 1 - rest**x, rest**x
 
 
 def spread(rng, low, high):
@@ -103,89 +173,207 @@ def count_point(rng, is_poisson):
     return (x, mu) if is_poisson else (x, n, float(np.log(n / mu)))
 
 
+def inverse_gamma_point(rng):
+    x, shape, scale = gamma_point(rng)
+    return 1 / x, shape, 1 / scale
+
+
+def generalized_gamma_point(rng):
+    a, power, scale = shape_like(rng, 0.05, 200), rng.choice([-1, 1]) * spread(rng, 0.3, 5), spread(rng, 0.1, 9)
+    return scale * around(rng, a, a**0.5) ** (1 / power), a, power, scale
+
+
+def gumbel_point(rng):
+    x, mu, scale = on_the_line(rng, 500)
+    return max(x, mu - 30 * scale), mu, scale
+
+
+def wald_point(rng):
+    mu, lam = spread(rng, 0.1, 9), spread(rng, 0.05, 200)
+    return around(rng, mu, (mu**3 / lam) ** 0.5), mu, lam, 0.0
+
+
+def beta_point(rng):
+    a, b = shape_like(rng, 0.05, 500), shape_like(rng, 0.05, 500)
+    return (odds := around(rng, a / b, a**0.5 / b)) / (1 + odds), a, b
+
+
+def binomial_point(rng):
+    n, logit = np.ceil(spread(rng, 3, 5000)), 3 * rng.normal()
+    mean = n / (1 + np.exp(-logit))
+    return float(np.clip(np.round(around(rng, mean, mean**0.5)), 0, n - 1)), n, logit
+
+
+class Case(NamedTuple):
+    family: Family
+    exact: Callable
+    draw: Callable  # a point, and the parameters
+    low: float = 0.0  # the ends of the support
+    high: Callable = lambda *parameters: np.inf
+    fixed: tuple = ()  # the parameters that are not differentiated
+
+
 FAMILIES = {
-    "normal": (families.NORMAL, normal, lambda rng: on_the_line(rng, 1e3)),
-    "log_normal": (
-        families.LOG_NORMAL,
-        log_normal,
-        lambda rng: (spread(rng, 1e-9, 1e9), rng.normal(), spread(rng, 0.1, 5)),
+    "normal": Case(families.NORMAL, normal, lambda rng: on_the_line(rng, 1e3), -np.inf),
+    "half_normal": Case(
+        families.HALF_NORMAL, half_normal, lambda rng: (spread(rng, 1e-9, 300), 0.0, spread(rng, 0.3, 9)), fixed=(0,)
     ),
-    "weibull": (
-        families.WEIBULL,
-        weibull,
-        lambda rng: (spread(rng, 1e-4, 50), spread(rng, 0.1, 8), spread(rng, 0.3, 9)),
+    "log_normal": Case(
+        families.LOG_NORMAL, log_normal, lambda rng: (spread(rng, 1e-9, 1e9), rng.normal(), spread(rng, 0.1, 5))
     ),
-    "exponential": (
-        families.EXPONENTIAL,
-        lambda x, s: weibull(x, 1, s),
-        lambda rng: (spread(rng, 1e-20, 1e5), spread(rng, 0.1, 9)),
+    "weibull": Case(
+        families.WEIBULL, weibull, lambda rng: (spread(rng, 1e-4, 50), spread(rng, 0.1, 8), spread(rng, 0.3, 9))
     ),
-    "gamma": (families.GAMMA, gamma, gamma_point),
-    "logistic": (families.LOGISTIC, logistic, lambda rng: on_the_line(rng, 1e4)),
-    "student_t": (families.STUDENT_T, student_t, student_point),
-    "poisson": (families.POISSON, poisson, lambda rng: count_point(rng, True)),
-    "negative_binomial": (families.NEGATIVE_BINOMIAL, negative_binomial, lambda rng: count_point(rng, False)),
+    "exponential": Case(
+        families.EXPONENTIAL, lambda x, s: weibull(x, 1, s), lambda rng: (spread(rng, 1e-20, 1e5), spread(rng, 0.1, 9))
+    ),
+    "gamma": Case(families.GAMMA, gamma, gamma_point),
+    "inverse_gamma": Case(families.INVERSE_GAMMA, inverse_gamma, inverse_gamma_point),
+    "generalized_gamma": Case(families.GENERALIZED_GAMMA, generalized_gamma, generalized_gamma_point),
+    "logistic": Case(families.LOGISTIC, logistic, lambda rng: on_the_line(rng, 1e4), -np.inf),
+    "log_logistic": Case(
+        families.LOG_LOGISTIC,
+        log_logistic,
+        lambda rng: (spread(rng, 1e-9, 1e9), spread(rng, 0.1, 20), spread(rng, 0.1, 9)),
+    ),
+    "gompertz": Case(
+        families.GOMPERTZ, gompertz, lambda rng: (spread(rng, 1e-6, 30), spread(rng, 1e-4, 9), spread(rng, 1, 9))
+    ),
+    "gumbel": Case(families.GUMBEL, gumbel, gumbel_point, -np.inf),
+    "wald": Case(families.WALD, wald, wald_point, fixed=(2,)),
+    "student_t": Case(families.STUDENT_T, student_t, student_point, -np.inf),
+    "beta": Case(families.BETA, beta, beta_point, high=lambda a, b: 1.0),
+    "poisson": Case(families.POISSON, poisson, lambda rng: count_point(rng, True)),
+    "negative_binomial": Case(families.NEGATIVE_BINOMIAL, negative_binomial, lambda rng: count_point(rng, False)),
+    "binomial": Case(families.BINOMIAL, binomial, binomial_point, high=lambda n, logit: n, fixed=(0,)),
+    "geometric": Case(
+        families.GEOMETRIC, geometric, lambda rng: (np.ceil(spread(rng, 0.3, 2e4)), 4 * rng.normal()), low=1.0
+    ),
 }
+EVENTS = [*Status, *Window]
+WINDOWS = {"whole": (False, False), "late entry": (True, False), "right": (False, True), "both": (True, True)}
 
 
-def log_probability(name, status, x, end, *parameters):
-    family, exact, _ = FAMILIES[name]
-    density, lower, upper = exact(mp.mpf(x), *parameters)
-    if status is Status.INTERVAL:
-        _, lower_end, upper_end = exact(mp.mpf(end), *parameters)
-        return mp.log(lower_end - lower if lower < 0.5 else upper - upper_end)
-    return mp.log(
-        {Status.NONE: density, Status.LEFT: lower, Status.RIGHT: upper + density * family.is_discrete}[status]
-    )
+def moving(name):
+    case = FAMILIES[name]
+    return [i for i in range(len(case.draw(np.random.default_rng(0))) - 1) if i not in case.fixed]
+
+
+def directions(name):
+    return [(), *((i,) for i in moving(name)), *combinations_with_replacement(moving(name), 2)]
 
 
 @cache
-def compiled(name, statuses, n_parameters, order):
-    """For each status: its value, its gradient and, at second order, its Hessian's upper triangle."""
-    x, end, *parameters = pt.dvectors(2 + n_parameters)
+def compiled(name):
+    """From `x, end, *parameters`, for each event and each row, its log probability's derivative in each direction."""
+    x, end, *parameters = (pt.dvector() for _ in range(2 + len(moving(name)) + len(FAMILIES[name].fixed)))
     outputs = []
-    for status in statuses:
-        value = FAMILIES[name][0].log_probability(status, x, end, *parameters)
-        slopes = pytensor.grad(value.sum(), parameters)
-        outputs += [value, *slopes]
-        for i, slope in enumerate(slopes * (order - 1)):
-            outputs += pytensor.grad(slope.sum(), parameters[i:])
-    return compile_graph([x, end, *parameters], outputs, "NUMBA")
+    for event in EVENTS:
+        found = {(): FAMILIES[name].family.log_probability(event, x, end, *parameters)}
+        for *earlier, last in directions(name)[1:]:
+            found[*earlier, last] = pytensor.grad(found[*earlier,].sum(), parameters[last])
+        outputs += found.values()
+    function = compile_graph([x, end, *parameters], outputs, "NUMBA")
+
+    def evaluate(*columns):
+        results = function(*(np.array(column, float) for column in np.broadcast_arrays(*columns)))
+        return dict(zip(EVENTS, np.reshape(results, (len(EVENTS), len(directions(name)), -1)), strict=True))
+
+    return evaluate
 
 
-@mp.workdps(90)
-def worst_error(name, n_points, statuses=tuple(Status), order=1, seed=0):
-    """The largest error and where it was. Errors are relative to the result, or to 1 / parameter for a small slope."""
-    rng, (family, _, draw) = np.random.default_rng(seed), FAMILIES[name]
-    points = []
-    for x, *parameters in (draw(rng) for _ in range(n_points)):
-        width = np.ceil(spread(rng, 0.3, 30)) if family.is_discrete else (abs(x) or 1) * spread(rng, 1e-12, 10)
-        points.append((x, x + width, *parameters))
-    n = len(points[0]) - 2
-    directions = [(), *((i,) for i in range(n)), *[(i, j) for i in range(n) for j in range(i, n)] * (order - 1)]
-    results = np.array(compiled(name, statuses, n, order)(*np.array(points).T.copy())).reshape(
-        len(statuses), len(directions), -1
-    )
+def draw_row(case, rng):
+    """`low < x < end < high`, and the parameters. The interval may be very narrow."""
+    x, *parameters = case.draw(rng)
+    if case.family.is_discrete:
+        down, *up = (np.ceil(spread(rng, 0.3, 30)) for _ in range(3))
+        return tuple(map(float, (x - down, x, x + up[0], x + sum(up), *parameters)))
+    size = min(abs(x) or 1, (case.high(*parameters) - x) / 14)
+    down, width, up = (size * spread(rng, *ends) for ends in ((0.01, 0.9), (1e-12, 10), (0.01, 3)))
+    return tuple(map(float, (x - down, x, x + width, x + width + up, *parameters)))
 
-    def errors():
-        for status, by_direction in zip(statuses, results, strict=True):
-            for (x, end, *parameters), row in zip(points, by_direction.T, strict=True):
-                exact = cache(lambda *moved, given=(name, status, x, end): log_probability(*given, *moved))
-                for direction, got in zip(directions, row, strict=True):
-                    counts = [direction.count(i) for i in range(n)]
-                    wanted = mp.diff(exact, list(map(mp.mpf, parameters)), counts, h=mp.mpf(10) ** -20)
-                    floor = np.prod([1 / max(abs(parameters[i]), 1) for i in direction])
-                    error = float(abs(got - wanted) / max(abs(wanted), floor)) if np.isfinite(got) else np.inf
-                    yield error, status.name, direction, (x, end, *parameters)
 
-    return max(errors())
+def ours(name, status, window, low, x, end, high, *parameters):
+    """By the events that a truncated likelihood takes."""
+    truncation = Truncation(*(pt.constant(b) if has else None for b, has in zip((low, high), window, strict=True)))
+
+    def of(split):
+        point = split.point.eval(mode=PLAIN)
+        return compiled(name)(point, point if split.end is None else split.end.eval(mode=PLAIN), *parameters)[
+            split.event
+        ]
+
+    (own,) = truncation.restrict(Split(status, True, pt.constant(x), pt.constant(end)), has_atoms=False)
+    return of(own) - (of(truncation.window(True)) if any(window) else 0)
+
+
+def exact_log_probability(at, status, window, is_discrete):
+    """`at` has the density and both tails at low, x, end and high."""
+
+    def between(start, end):
+        return end[1] - start[1] if start[1] < 0.5 else start[2] - end[2]
+
+    low, x, end, high = at[0] if window[0] else (0, 0, 1), *at[1:3], at[3] if window[1] else (0, 1, 0)
+    own = {
+        Status.NONE: x[0],
+        Status.LEFT: between(low, x),
+        Status.RIGHT: between(x, high) + x[0] * is_discrete,
+        Status.INTERVAL: between(x, end),
+    }
+    return mp.log(own[status] / between(low, high))
+
+
+def central_difference(function, point, direction, step):
+    if not direction:
+        return function(*point)
+    first, *rest = direction
+    moved = ([value + sign * step * (i == first) for i, value in enumerate(point)] for sign in (1, -1))
+    return operator.sub(*(central_difference(function, side, rest, step) for side in moved)) / (2 * step)
+
+
+@mp.workdps(70)
+def errors(name, n_points, seed=0):
+    """Each error, and where it was. It is relative to the result, or to 1 / parameter for a small slope.
+
+    A second derivative in a positive parameter is small up to 1 / parameter**2, even where that is above 1.
+    A truncated row's error is relative to its term before truncation, where that is larger.
+    """
+    rng, case = np.random.default_rng(seed), FAMILIES[name]
+    rows, found = [draw_row(case, rng) for _ in range(n_points)], []
+    results = {
+        (status, kind): ours(name, status, window, *np.transpose(rows))
+        for status in Status
+        for kind, window in WINDOWS.items()
+    }
+    for index, row in enumerate(rows):
+        points, parameters = list(map(mp.mpf, row[:4])), list(map(mp.mpf, row[4:]))
+
+        high = case.high(*parameters)
+
+        @cache
+        def at(*moved, points=points, high=high):
+            return [(0, 0, 1) if x < case.low else (0, 1, 0) if x > high else case.exact(x, *moved) for x in points]
+
+        whole = {}
+        for (status, kind), got in results.items():
+
+            @cache
+            def exact(*moved, status=status, kind=kind, at=at):
+                return exact_log_probability(at(*moved), status, WINDOWS[kind], case.family.is_discrete)
+
+            for direction, own in zip(directions(name), got[:, index], strict=True):
+                wanted = central_difference(exact, parameters, direction, mp.mpf(2) ** -56)
+                on_log_scale = case.family.positive if len(direction) == 2 else ()
+                floor = np.prod([1 / max(abs(row[4 + i]), i not in on_log_scale) for i in direction])
+                floor = max(floor, whole.setdefault((status, direction), abs(wanted)))
+                error = float(abs(own - wanted) / max(abs(wanted), floor)) if np.isfinite(own) else np.inf
+                found.append((error, status.name, kind, direction, row))
+    return found
 
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or FAMILIES:
-        print(name, *worst_error(name, int(sys.argv[1])), flush=True)
-        print(
-            "  second order",
-            *worst_error(name, int(sys.argv[1]) // 4, (Status.NONE, Status.LEFT, Status.RIGHT), 2),
-            flush=True,
-        )
+        found = errors(name, int(sys.argv[1]))
+        print(name, sum(error[0] >= 1e-9 for error in found), "of", len(found), "reach 1e-9")
+        for order in range(3):
+            print("  order", order, *max(error for error in found if len(error[3]) == order), flush=True)

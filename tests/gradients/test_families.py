@@ -4,6 +4,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.scalar.loop import ScalarLoop
 from scipy import special
 
 import ofg
@@ -11,32 +12,40 @@ from ofg.gradients.likelihoods import families, series, tails
 from ofg.gradients.likelihoods.family import Status
 from ofg.gradients.likelihoods.mixture import log_mixture
 from ofg.testing import check_op
-from tests.gradients.exact_families import FAMILIES, compiled, worst_error
-from tests.support import PLAIN, evaluate
+from tests.gradients.exact_families import FAMILIES, compiled, errors, gauss_fraction
+from tests.support import PLAIN, REWRITTEN, compile_graph, evaluate, ops_of
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_status_matches_mpmath_in_value_and_gradient(name):
-    error, *where = worst_error(name, 15)
+def test_every_status_and_truncation_matches_mpmath_to_second_order(name):
+    error, *where = max(errors(name, 15))
     assert error < 1e-9, where
 
     # At both ends of the support, each status is certain or impossible, and no slope is NaN.
-    _, *parameters = FAMILIES[name][2](np.random.default_rng(0))
-    x = np.array([-np.inf if name in ("normal", "logistic", "student_t") else -1.0, np.inf])
-    function = compiled(name, tuple(Status), len(parameters), 1)
-    columns = [np.full(2, value) for value in (np.inf, *parameters)]  # contiguous, or Numba would compile again
-    results = np.reshape(function(x, *columns), (len(Status), -1, 2))
-    assert_array_equal(results[:, 0], [[-np.inf, -np.inf], [-np.inf, 0], [0, -np.inf], [0, -np.inf]])
-    assert np.isfinite(results[:, 1:]).all()
-    assert not (results[:, 1:] * (results[:, :1] == 0)).any()
+    _, *parameters = (case := FAMILIES[name]).draw(np.random.default_rng(0))
+    results = compiled(name)([-np.inf, case.low - 1, case.high(*parameters) + 1, np.inf], np.inf, *parameters)
+    below, above = [-np.inf, -np.inf, 0, 0], [0, 0, -np.inf, -np.inf]
+    for event, result in results.items():
+        assert_array_equal(result[0], {Status.NONE: [-np.inf] * 4, Status.LEFT: below}.get(event, above), event.name)
+        assert np.isfinite(result[1:]).all()
+        assert not (result[1:] * (result[:1] == 0)).any()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["normal", "gamma"])
-def test_second_derivatives_match_mpmath(name):
-    error, *where = worst_error(name, 8, (Status.RIGHT,), order=2)
-    assert error < 1e-8, where
+def test_the_oracle_s_continued_fraction_is_the_hypergeometric_function():
+    with mp.workdps(40):
+        a, b, x = mp.mpf(300), mp.mpf(2.5), mp.mpf(0.9)
+        assert mp.almosteq(gauss_fraction(a, b, x), mp.hyp2f1(a + b, 1, a + 1, x), 1e-35)
+
+
+@pytest.mark.parametrize("family", [families.GAMMA, families.NEGATIVE_BINOMIAL], ids=["gamma", "counts"])
+def test_a_tail_and_its_gradient_share_one_loop(family):
+    x, (shape, other) = pt.dvector(), pt.dscalars(2)
+    tail = family.log_above(x, shape, other).sum()
+    outputs, values = [tail, *pytensor.grad(tail, [shape, other])], ([1.0, 9.0], 2.5, 0.7)
+    function = compile_graph([x, shape, other], outputs, REWRITTEN.excluding("fusion"))
+    assert sum(isinstance(getattr(op, "scalar_op", None), ScalarLoop) for op in ops_of(function)) == 1
+    assert_allclose(function(*values), compile_graph([x, shape, other], outputs, PLAIN)(*values), rtol=1e-13)
 
 
 def test_the_mixture_s_modes_agree_with_finite_differences():

@@ -119,18 +119,22 @@ def _graph_form(op: Any) -> VectorForm:
 
 
 def _iterate(op: ScalarLoop, update: VectorForm, n_steps: Vector, *operands: Vector) -> list[Vector]:
-    """Step all lanes until the last one has finished. Those that finish earlier keep their values."""
+    """Step all lanes until the last one has finished. Each lane's results are those of its own last step."""
     lanes, code, n_carried = n_steps.lanes, n_steps.lanes.code, len(op.outputs) - op.is_while
     initial = [
         operand.astype(output.type.dtype) for operand, output in zip(operands, op.outputs[:n_carried], strict=False)
     ]
-    state = [MutableVector(value) for value in [*initial, *[lanes.constant(False, BOOL)] * op.is_while]]
+    # The state runs on in finished lanes, so that no step waits for a selection, and unused results cost nothing.
+    state = [MutableVector(value) for value in initial]
+    kept = [MutableVector(value) for value in [*initial, *[lanes.constant(False, BOOL)] * op.is_while]]
     remaining, active = MutableVector(n_steps.astype("int64")), MutableVector(n_steps > 0)
     with code.while_(lambda: active.get().any()):
-        results = update(*(slot.get() for slot in state[:n_carried]), *operands[n_carried:])
-        for slot, result in zip(state, results, strict=True):
+        results = update(*(slot.get() for slot in state), *operands[n_carried:])
+        for slot, result in zip(state, results, strict=False):
+            slot.set(result)
+        for slot, result in zip(kept, results, strict=True):
             slot.set(where(active.get(), result, slot.get()))
         remaining.set(remaining.get() - 1)
         going = active.get() & (remaining.get() > 0)
         active.set(going & ~results[-1] if op.is_while else going)
-    return [slot.get() for slot in state]
+    return [slot.get() for slot in kept]
