@@ -104,7 +104,7 @@ def ordinal_logp(op: Any, value: Any, rng: Any, size: Any, p: Any) -> Any | None
     if (arguments := _arguments(p)) is None:
         return None
     eta, cutpoints, *sigma = (argument.astype("float64") for argument in arguments)
-    ends = pt.full((*tuple(cutpoints.shape)[:-1], 1), np.inf)
+    ends = pt.full_like(cutpoints[..., 0], np.inf)[..., None]
     starts, stops = pt.concatenate([-ends, cutpoints], -1), pt.concatenate([cutpoints, ends], -1)
     category = pt.clip(value, 0, last := cutpoints.shape[-1]).astype("int64")
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.assumptions import UNIT_MAGNITUDE, FactState, register_assumption
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
@@ -133,6 +134,12 @@ def _origin(node: Apply) -> tuple[Step, list[Variable], tuple[int, ...]] | None:
     loop = getattr(node.op, "scalar_op", None)
     found = _MADE_FROM.get(loop) if isinstance(loop, ScalarLoop) else None
     return found and (found[0], node.inputs[-found[1] :], found[2])
+
+
+@register_assumption(UNIT_MAGNITUDE, Elemwise, prepend=True)
+def _is_no_sign(key: Any, op: Any, feature: Any, fgraph: Any, node: Apply, states: Any) -> list[FactState]:
+    """Stock's rule raises on an op with several results, and is asked about any `sign` or `abs` downstream."""
+    return [FactState.FALSE if _origin(node) else FactState.UNKNOWN] * len(node.outputs)
 
 
 @node_rewriter([Elemwise])

@@ -224,8 +224,7 @@ def student_tails(nu: Any, z: Any) -> Tails:
     total = series(_beta_step, pt.switch(is_central, 0.5, half), pt.switch(is_central, half, 0.5), x)
     log_common = student_log_constant(nu) - half * spread
     from_middle = z / pt.sqrt(nu + z * z) * pt.exp(log_common) * total
-    # Two logs, since a stock rewrite fails on the log of a product that holds a loop.
-    lower, upper = _both(log_common + pt.log(total) - pt.log(nu) - pt.log1p(nu / (z * z)) / 2, z > 0)
+    lower, upper = _both(log_common + pt.log(total / nu) - pt.log1p(nu / (z * z)) / 2, z > 0)
     return pt.switch(is_central, pt.log(0.5 + from_middle), lower), pt.switch(
         is_central, pt.log(0.5 - from_middle), upper
     )

@@ -29,6 +29,7 @@ POSITIONS = {
     "ofg_torch_sharing": 48,  # before the next merge
     "ofg_loops": 48.95,  # after the branches of a lazy `ifelse` are set apart, and before stock's fusion
     "ofg_bounds": 48.96,  # before stock fuses lookups into its loops
+    "ofg_wide_sums": 49.5,  # after stock has flattened sums
     "ofg_write_in_place": 50.1,  # with stock's in-place rewrites
     "ofg_regions_in_place": 50.1,  # likewise
     "ofg_torch": 99,  # so late that nothing removes its mark

@@ -20,12 +20,13 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.traversal import ancestors
 
 import ofg
+from ofg.distributions import LogLogistic
 from tests import support
 from tests.gradients import exact_families as exact
 
 N_PARAMETERS, N_ROWS = 4, 6
-# On the Python linker, stock's fused loops round some results to float32.
-MODE = support.REWRITTEN.excluding("fusion")
+# On the Python linker, stock's fused loops round some results to float32, and its in-place rewrites take minutes.
+MODE = support.REWRITTEN.excluding("fusion", "inplace")
 
 
 @dataclass
@@ -59,24 +60,10 @@ def laplace(x, a, b):
     return (tail / b, tail, 1 - tail) if x < a else (tail / b, 1 - tail, tail)
 
 
-def gumbel(x, a, b):
-    hazard = mp.exp((a - x) / b)
-    return hazard * mp.exp(-hazard) / b, mp.exp(-hazard), -mp.expm1(-hazard)
-
-
-def half_normal(x, a, b):
-    return 2 * mp.npdf(x, 0, a * b), mp.erf(x / (a * b * mp.sqrt(2))), mp.erfc(x / (a * b * mp.sqrt(2)))
-
-
 def binomial(x, a, b):
     p = a / (a + 4 * b)
     masses = [mp.binomial(12, k) * p**k * (1 - p) ** (12 - k) for k in range(13)]
     return sum(masses[int(x) : int(x) + 1]), sum(masses[: int(x) + 1]), sum(masses[int(x) + 1 :])
-
-
-def geometric(x, a, b):
-    rest = a / (a + b)
-    return (1 - rest) * rest ** (x - 1) * (x > 0), 1 - rest**x, rest**x
 
 
 def symbolic_log_normal(a, b):
@@ -108,8 +95,14 @@ CONTINUOUS = {
         continuous(lambda x, a, b: exact.student_t(x, 3 * a, 1, b)),
     ),
     "laplace": (pm.Laplace.dist, continuous(laplace)),
-    "gumbel": (pm.Gumbel.dist, continuous(gumbel)),
-    "half_normal": (lambda a, b: pm.HalfNormal.dist(a * b), continuous(half_normal, True)),
+    "gumbel": (pm.Gumbel.dist, continuous(exact.gumbel)),
+    "half_normal": (
+        lambda a, b: pm.HalfNormal.dist(a * b),
+        continuous(lambda x, a, b: exact.half_normal(x, 0, a * b), True),
+    ),
+    "inverse_gamma": (pm.InverseGamma.dist, continuous(exact.inverse_gamma, True)),
+    "wald": (pm.Wald.dist, continuous(lambda x, a, b: exact.wald(x, a, b, 0), True)),
+    "log_logistic": (LogLogistic.dist, continuous(exact.log_logistic, True)),
     "symbolic": (symbolic_log_normal, continuous(exact.log_normal, True)),
     "handwritten": (handwritten_logistic, continuous(exact.logistic)),
 }
@@ -120,7 +113,10 @@ COUNTS = {
         counts(lambda x, a, b: exact.negative_binomial(x, b, mp.log(b / (3 * a)))),
     ),
     "binomial": (lambda a, b: pm.Binomial.dist(12, a / (a + 4 * b)), counts(binomial)),
-    "geometric": (lambda a, b: pm.Geometric.dist(b / (a + b)), counts(geometric)),
+    "geometric": (
+        lambda a, b: pm.Geometric.dist(b / (a + b)),
+        counts(lambda x, a, b: exact.geometric(x, mp.log(b / a)) if x else (0, 0, 1)),
+    ),
 }
 
 
@@ -220,15 +216,20 @@ class Draw:
 
     def with_zeros(self):
         (psi, exact_psi), (a, exact_a), (b, exact_b) = self.weights(2), self.parameter(), self.parameter()
-        law = self.families["poisson" if self.is_discrete else "log_normal"][1]
+        name = "poisson" if self.is_discrete else self.pick(["log_normal", "gamma"])
+        law, is_hurdle = self.families[name][1], self.chance(0.5)
 
         def build(t):
             if self.is_discrete:
-                return pm.ZeroInflatedPoisson.dist(psi(t)[..., 0], 3 * a(t) * b(t))
-            return pm.HurdleLogNormal.dist(psi(t)[..., 0], a(t), b(t))
+                return (pm.HurdlePoisson if is_hurdle else pm.ZeroInflatedPoisson).dist(psi(t)[..., 0], 3 * a(t) * b(t))
+            return (pm.HurdleGamma if name == "gamma" else pm.HurdleLogNormal).dist(psi(t)[..., 0], a(t), b(t))
+
+        rest = Law(name, None, lambda t, row, x: law(x, exact_a(t, row), exact_b(t, row)))
+        if self.is_discrete and is_hurdle:
+            rest = truncated(rest, (None, np.ones(N_ROWS)), (None, np.full(N_ROWS, np.inf)))
 
         def terms(t, row, x):
-            return weighted(exact_psi(t, row), [law(x, exact_a(t, row), exact_b(t, row)), (0, x == 0, x >= 0, x < 0)])
+            return weighted(exact_psi(t, row), [rest.exact(t, row, x), (0, x == 0, x >= 0, x < 0)])
 
         return Law("with zeros", build, terms, [np.zeros(N_ROWS)])
 
@@ -244,9 +245,9 @@ class Draw:
         return leaf
 
     def law(self):
-        kind = self.pick(["censored mixture"] * 5 + ["mixture of censored"] * 4 + ["other"])
-        if kind == "censored mixture":
-            law = censored(self.mixture(2), *self.limits())
+        kind = self.pick(["censored mixture", "mixture of censored", "censored", "other"])
+        if kind.startswith("censored"):
+            law = censored(self.mixture(2) if "mixture" in kind else self.component(0), *self.limits())
         else:
             law = self.component(2) if kind == "other" else self.mixture(2, self.limits())
         for _ in range(self.pick([0, 0, 0, 1, 1, 2])):
@@ -348,8 +349,8 @@ def moved(law, scale, shift, shape):
 
 def probability(law, t, row, x, function):
     """A mixture adds one component's mass to another's density, as PyMC's does."""
-    density, mass, below, _ = at(law, t, row, x)
-    return mp.mpf(below if function == "logcdf" else density + mass)
+    density, mass, below, above = at(law, t, row, x)
+    return mp.mpf({"logcdf": below, "logccdf": above}.get(function, density + mass))
 
 
 def exact_results(law, point, values, function):
@@ -387,7 +388,7 @@ def results(law, point, observed, use, mode):
 def check(seed, mode=MODE):
     """Counts of what was compared. Raises if `enable()` raises, or spoils a number that stock has right."""
     draw = Draw(seed)
-    law, use = draw.law(), draw.pick(["observed"] * 6 + ["logp", "logp", "logcdf"])
+    law, use = draw.law(), draw.pick(["observed"] * 6 + ["logp", "logp", "logcdf", "logccdf"])
     values = draw.values(law)
     arguments = law, draw.point, draw.data(values), use, mode
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
@@ -400,7 +401,10 @@ def check(seed, mode=MODE):
         wanted = exact_results(law, draw.point, values, use)
         is_accurate = np.isfinite(stock) & np.isclose(stock, wanted, rtol=1e-9, atol=1e-9)
         is_right = np.isclose(ours, wanted, rtol=1e-8, atol=1e-8)
-    assert is_right[is_accurate].all(), f"seed {seed}: {use} of {law.text} at {values}\n{np.c_[stock, ours, wanted]}"
+    # With only families that have log-space tails, every number must be right.
+    is_known = not any(word in law.text for word in ("laplace", "symbolic", "handwritten", "moved"))
+    is_owed = is_accurate | (is_known & np.isfinite(wanted).all())
+    assert is_right[is_owed].all(), f"seed {seed}: {use} of {law.text} at {values}\n{np.c_[stock, ours, wanted]}"
     return Counter(
         models=1,
         through_ofg=int(is_ours),

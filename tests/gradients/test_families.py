@@ -79,3 +79,9 @@ def test_a_series_converges_for_a_shape_of_a_billion_and_gives_nan_if_it_cannot(
     shapes = np.array([1e9, float(series.MAX_STEPS) ** 2 * 100])
     expected = [np.log(special.gammainc(1e9, 1e9)), np.nan]
     assert_allclose(evaluate(tails.gamma_tails(a, a)[0], {a: shapes}, "NUMBA"), expected, atol=1e-5)
+
+
+def test_stock_s_rewrites_of_signs_look_past_a_series():
+    a = pt.dscalar()
+    with pytensor.config.change_flags(on_opt_error="raise"):
+        assert evaluate(pt.sign(tails.gamma_tails(a, 2 * a)[0] * a), {a: 2.0}) == -1

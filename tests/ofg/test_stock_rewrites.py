@@ -4,10 +4,10 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import ofg
-from tests.support import REWRITTEN, compile_graph
+from tests.support import REWRITTEN, compile_graph, evaluate
 
 x, y, at = pt.dvector("x"), pt.dvector("y"), pt.lvector("at")
 
@@ -30,3 +30,9 @@ def test_reading_back_a_stock_write_gives_the_last_of_a_repeated_index(index, be
     read = ofg.OpFromGraph([x, y, at], [between(x[index].set(y))[index]], on_unused_input="ignore")(x, y, at)
     got = compile_graph([x, y, at], read)(np.ones(3), [5.0, 0.0], [1, 1])
     assert_array_equal(got, [between is pt.exp] * 2)
+
+
+def test_the_python_linker_takes_a_sum_of_any_width():
+    x = pt.dscalar()
+    total = ofg.op(lambda x: sum(pt.sin(x * k) for k in range(1, 70)))(x)
+    assert_allclose(evaluate(total, {x: 0.3}, REWRITTEN.excluding("fusion")), np.sin(0.3 * np.arange(70)).sum())
