@@ -130,7 +130,7 @@ def _check_can_be_sampled(mixture: Mixture, study: Study, value: Any) -> None:
 def _log_tail(event: Event, op: CensoredMixtureRV, value: Any, *inputs: Any) -> Any:
     mixture, study = op.study(*inputs)
     group = _recorded(mixture, study).between(Clipped, study.censoring.lower, study.censoring.upper)
-    return mixture.checking_lengths(spread(log_probability(group, event, value), mixture.rows()))
+    return mixture.checking_lengths(spread(log_probability(group, event, pt.as_tensor(value)), mixture.rows()))
 
 
 _logcdf.register(CensoredMixtureRV, partial(_log_tail, Status.LEFT))

@@ -67,7 +67,7 @@ class FamilyRV(SymbolicRandomVariable):
 
 
 def _log_probability(event: Event, op: FamilyRV, value: Any, rng: Any, size: Any, *given: Any, **kwargs: Any) -> Any:
-    (value,) = value if isinstance(value, Sequence) else [value]
+    value = pt.as_tensor(value[0] if isinstance(value, Sequence) else value)
     family, (x, *parameters) = op.definition.family, (part.astype("float64") for part in (value, *given))
     result = family.log_probability(event, x, x, *parameters).astype(log_dtype(value))
     return maybe_resize(check_parameters(result, *family.conditions(*parameters), msg=op.definition.requirements), size)

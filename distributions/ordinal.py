@@ -112,7 +112,7 @@ def ordinal_logp(op: Any, value: Any, rng: Any, size: Any, p: Any) -> Any | None
         if table.ndim == 1:
             return table[category]
         table, index = (pt.atleast_Nd(v, n=max(table.ndim, value.ndim + 1)) for v in (table, category[..., None]))
-        return pt.take_along_axis(table, index, -1)[..., 0]
+        return pt.specify_shape(pt.take_along_axis(table, index, -1)[..., 0], (table[..., 0] + category).type.shape)
 
     if sigma:
         result = NORMAL.log_between(of_rows(starts), of_rows(stops), eta, *sigma)

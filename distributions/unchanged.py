@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.continuous import TruncatedNormalRV
 from pymc.distributions.mixture import MixtureRV, _HurdleRV
@@ -84,7 +85,7 @@ def _of_mixture(event: Event, op: Any, value: Any, *inputs: Any) -> Any | None:
 def _stand_before(dispatch: Any, ours: Callable[..., Any | None], *op_types: type) -> None:
     def choose(stock: Callable[..., Any], op: Any, values: Any, *inputs: Any, **kwargs: Any) -> Any:
         value = values[0] if isinstance(values, Sequence) else values
-        result = ours(op, value, *inputs) if is_enabled() or is_asking.get() else None
+        result = ours(op, pt.as_tensor(value), *inputs) if is_enabled() or is_asking.get() else None
         return stock(op, values, *inputs, **kwargs) if result is None else result
 
     for op_type in op_types:

@@ -6,24 +6,24 @@ import numpy as np
 import pymc as pm
 from matplotlib.figure import Figure
 
-from ofg.distributions import CensoredMixture
+from ofg.distributions import CensoredMixture, survival
 
 
 def main(picture="cure_model.png", draws=1000):
     hours, failed, count = np.loadtxt(Path(__file__).with_name("meeker_ic.csv"), delimiter=",", skiprows=1).T
-    hours, failed = np.repeat(hours, count.astype(int)), np.repeat(failed == 1, count.astype(int))
     with pm.Model():
         fraction = pm.Beta("fraction", 1, 20)
         weibull = pm.Weibull.dist(pm.LogNormal("shape", 0, 1), pm.LogNormal("scale", 4, 1.5))
         components = [weibull, pm.DiracDelta.dist(np.inf)]
-        CensoredMixture("hours", [fraction, 1 - fraction], components, event=failed, observed=hours)
+        y = CensoredMixture("hours", [fraction, 1 - fraction], components, event=failed, counts=count, observed=hours)
+        times = hours[failed == 1]
+        pm.Deterministic("failed", 1 - survival(y, times)[0])
         posterior = pm.sample(draws, tune=draws, chains=2, random_seed=0).posterior
 
-    times = np.sort(hours[failed])
     fraction, shape, scale = (posterior[name].values.reshape(-1, 1) for name in ("fraction", "shape", "scale"))
     print(f"fraction {fraction.mean():.4f}, shape {shape.mean():.2f}, median scale {np.median(scale):.0f} hours")
-    low, fitted, high = np.percentile(-fraction * np.expm1(-((times / scale) ** shape)), [5, 50, 95], axis=0)
-    observed = np.searchsorted(times, times, side="right") / len(hours)
+    low, fitted, high = np.percentile(posterior["failed"], [5, 50, 95], axis=(0, 1))
+    observed = np.cumsum(count[failed == 1]) / count.sum()
 
     axes = Figure(layout="tight").subplots()
     axes.fill_between(times, low, high, alpha=0.3, label="90% of the posterior")

@@ -1,5 +1,6 @@
 import doctest
 import re
+import shutil
 
 import pytest
 
@@ -11,8 +12,10 @@ EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:```text\n(.*?)```)?", re.DOTALL)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
-def test_examples_run_and_print_what_the_page_shows(page, capsys):
+def test_examples_run_and_print_what_the_page_shows(page, capsys, tmp_path, monkeypatch):
     namespace = {}
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)  # a page may write a file
     for code, shown in EXAMPLE.findall(page.read_text()):
         exec(compile(code, page.name, "exec"), namespace)
         printed = capsys.readouterr().out

@@ -11,6 +11,7 @@ from pymc.sampling.jax import get_jaxified_logp
 from pytensor.graph.traversal import ancestors
 
 import ofg
+from ofg.distributions import Censored, Gompertz
 from tests.distributions.models import logp_and_gradient
 from tests.gradients.exact_families import gamma, normal, poisson, weibull
 from tests.support import PLAIN
@@ -140,7 +141,7 @@ def test_without_the_switch_a_term_is_pymc_s_own(add):
 @pytest.mark.parametrize("family", [pm.OrderedLogistic, pm.OrderedProbit])
 @pytest.mark.parametrize(
     ("eta", "cuts", "shape"),
-    [(0.3, [0.0], None), (0.3, [-1.0, 1], (2, 3)), ([[0.3], [1]], [[-1.0, 1], [0, 2], [1, 3]], None)],
+    [(0.3, [0.0], None), (0.3, [-1.0, 1], (3,)), ([[0.3], [1]], [[-1.0, 1], [0, 2], [1, 3]], None)],
 )
 def test_an_ordinal_variable_keeps_its_shape_and_support(family, eta, cuts, shape):
     dist, y = family.dist(np.array(eta), np.array(cuts), shape=shape), np.array([-1, 1, 3])
@@ -164,3 +165,9 @@ def test_advi_fits_a_censored_weibull_from_a_poor_start():
         pm.Censored("y", life, upper=12.0, observed=batch, total_size=2000)
         fit = pm.fit(4000, obj_optimizer=pm.adagrad_window(learning_rate=0.02), random_seed=0, progressbar=False)
     assert_allclose(np.exp(fit.mean.eval()), [1.5, 9], rtol=0.1)
+
+
+@pytest.mark.parametrize("dist", [pm.Gamma.dist(1, 1), Gompertz.dist(1), Censored.dist(pm.Gamma.dist(1, 1))])
+def test_pymc_may_ask_for_a_tail_at_a_plain_number(dist):
+    with ofg.enable():
+        assert_allclose(pm.logprob.abstract._logcdf_helper(dist, 0).eval(mode=PLAIN), -np.inf)
