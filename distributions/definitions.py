@@ -98,7 +98,7 @@ def _transform(op: FamilyRV, rv: Any) -> Any:
     support = op.definition.support
     if op.definition.family.is_discrete or np.isinf(support).all():
         return None
-    named = {(0, np.inf): transforms.log, (0, 1): transforms.logodds}
+    named: dict[tuple[float, float], Any] = {(0, np.inf): transforms.log, (0, 1): transforms.logodds}
     return named.get(support) or transforms.Interval(*(None if np.isinf(end) else end for end in support))
 
 

@@ -15,7 +15,7 @@ from ofg.gradients.likelihoods.family import Family
 from ofg.gradients.likelihoods.tails import Tails
 from ofg.graph.rebuilding import captured_variables, placeholder
 
-_TINY, _FAR, _FAR_COUNT = 1e-300, 1e150, 2.0**53
+_TINY, _FAR, _FAR_COUNT = np.array([1e-300, 1e150, 2.0**53])  # a Python float would be cast to floatX
 _N_STEPS = 66  # one finds the sign, 11 the exponent, and the rest every digit
 _NONE_LEFT = -1e30  # the log tail that stands for an end of the support
 

@@ -19,7 +19,7 @@ def split_wide_sum(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     state = compilation.current(fgraph)
     if len(node.inputs) <= _MAX_TERMS or state is None or isinstance(state.mode.linker, JITLinker):
         return None
-    terms = [pt.cast(term, node.out.type.dtype) for term in node.inputs]
+    terms: list[Variable] = [pt.cast(term, node.out.type.dtype) for term in node.inputs]
     while len(terms) > 1:
         terms = [pt.add(*group) for group in batched(terms, _MAX_TERMS, strict=False)]
     return terms

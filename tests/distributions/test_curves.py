@@ -147,3 +147,11 @@ def test_any_family_has_curves():
 def test_only_a_univariate_variable_has_curves(thing):
     with pytest.raises(TypeError, match="univariate random variable"):
         survival(thing, TIMES)
+
+
+@pytest.mark.filterwarnings("error:overflow encountered in cast")
+def test_quantiles_and_tails_keep_their_range_when_floatx_is_float32():
+    with pytensor.config.change_flags(floatX="float32"):
+        dist = Censored.dist(pm.StudentT.dist(1.0, mu=0, sigma=1), truncation=(0, None))
+        assert_allclose(value(pm.icdf(dist, 0.5)), 1, rtol=1e-6)
+        assert_allclose(value(pm.logccdf(dist, pt.constant(1e200, dtype="float64"))), np.log(2 / np.pi / 1e200))
