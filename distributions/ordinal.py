@@ -4,6 +4,7 @@ PyMC spells them as a `Categorical` of differences. The spelling is recognized b
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -13,12 +14,12 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.shape_utils import maybe_resize
 from pymc.logprob.rewriting import logprob_rewrites_db
-from pytensor.graph.basic import Apply, Constant, Variable, equal_computations
+from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.basic import CategoricalRV
-from pytensor.tensor.type import TensorType
+from pytensor.tensor.variable import TensorConstant
 
 from ofg.composite.decorator import op
 from ofg.composite.op_from_graph import OpFromGraph
@@ -52,7 +53,7 @@ def _before_shuffles(variable: Any, *path: int) -> Iterator[Any]:
 
 def _spellings(variable: Any) -> list[Any]:
     """A constant may have been a Python number, whose dtype depends on what it meets."""
-    is_number = isinstance(variable, Constant) and not variable.type.ndim and np.isfinite(variable.data)
+    is_number = isinstance(variable, TensorConstant) and not variable.ndim and np.isfinite(variable.data)
     return [variable, float(variable.data), int(variable.data)] if is_number else [variable]
 
 
@@ -69,11 +70,10 @@ def _arguments(p: Any) -> list[Any] | None:
     gaps, z = (0, 0, -2, 0), (0, -1, 0, 0, 0, 0)  # the way to `cutpoints - eta`, and to the probit's last quotient
     for paths in ([(*gaps, 1), (*gaps, 0)], [(*z, 0, 0, 0, 0), (*z, 0, 0, 0, 1), (*z, 1)]):
         for found in product(*(_before_shuffles(p, *path) for path in paths)):
-            if not all(isinstance(part.type, TensorType) for part in found) or not found[1].ndim:
-                continue
             spellings = product(*map(_spellings, found[2:]))
-            if any(equal_computations([_probabilities(*found[:2], *sigma)], [p]) for sigma in spellings):
-                return list(found)
+            with suppress(TypeError, ValueError, IndexError):  # in another graph, the paths may lead to anything
+                if any(equal_computations([_probabilities(*found[:2], *sigma)], [p]) for sigma in spellings):
+                    return list(found)
     return None
 
 
@@ -99,7 +99,7 @@ def _two_softplus_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
     return pt.sigmoid(inputs[0]) * tangents[0] + pt.sigmoid(inputs[1]) * tangents[1]
 
 
-def ordinal_logp(op: Any, value: Any, rng: Any, size: Any, p: Any) -> Any | None:
+def ordinal_logp(categorical: Any, value: Any, rng: Any, size: Any, p: Any) -> Any | None:
     """None for any other `Categorical`."""
     if (arguments := _arguments(p)) is None:
         return None

@@ -48,6 +48,7 @@ def validate(value: Any | None, columns: Mapping[str, Any], of_counts: bool) -> 
 
 
 def _value(variable: Any) -> Any:
+    """Of a graph of constants, which always has one."""
     return current_value(variable)
 
 

@@ -85,9 +85,14 @@ def _of_hazard(log_hazard: Any) -> tails.Tails:
     return pt.switch(log_hazard < -40, log_hazard, pt.log1mexp(-pt.exp(log_hazard))), -pt.exp(log_hazard)
 
 
+def _log_power_slope(log_age: Any, shape: Any, scale: Any) -> Any:
+    """Of (x / scale) ** shape, in x. A regression's scale is an exponential, whose log by itself costs nothing."""
+    return pt.log(shape) - pt.log(scale) + _times_log(shape - 1, log_age)
+
+
 def _weibull_density(x: Any, shape: Any, scale: Any) -> Any:
     log_age = _log_age(x, scale)
-    return _on_half_line(x, pt.log(shape / scale) + _times_log(shape - 1, log_age) - pt.exp(shape * log_age))
+    return _on_half_line(x, _log_power_slope(log_age, shape, scale) - pt.exp(shape * log_age))
 
 
 def _weibull_tails(x: Any, shape: Any, scale: Any) -> tails.Tails:
@@ -131,7 +136,7 @@ def _student_tails(x: Any, nu: Any, mu: Any, sigma: Any) -> tails.Tails:
 
 def _log_logistic_density(x: Any, shape: Any, scale: Any) -> Any:
     log_age = _log_age(x, scale)
-    return _on_half_line(x, pt.log(shape / scale) + _times_log(shape - 1, log_age) - 2 * pt.softplus(shape * log_age))
+    return _on_half_line(x, _log_power_slope(log_age, shape, scale) - 2 * pt.softplus(shape * log_age))
 
 
 def _log_logistic_tails(x: Any, shape: Any, scale: Any) -> tails.Tails:
@@ -140,7 +145,7 @@ def _log_logistic_tails(x: Any, shape: Any, scale: Any) -> tails.Tails:
 
 
 def _gompertz_density(x: Any, eta: Any, scale: Any) -> Any:
-    return _on_half_line(x, pt.log(eta / scale) + x / scale - eta * pt.expm1(x / scale))
+    return _on_half_line(x, pt.log(eta) - pt.log(scale) + x / scale - eta * pt.expm1(x / scale))
 
 
 def _gompertz_tails(x: Any, eta: Any, scale: Any) -> tails.Tails:

@@ -151,6 +151,13 @@ def test_an_ordinal_variable_keeps_its_shape_and_support(family, eta, cuts, shap
     assert_allclose(ours.eval(mode=PLAIN), pm.logp(dist, y).eval(mode=PLAIN), strict=True)
 
 
+def test_any_other_categorical_is_left_to_pymc():
+    logits = -pt.exp(pt.tanh(pt.dot(np.ones((2, 3)), np.eye(3, 4))) + np.arange(4.0))
+    with ofg.enable():
+        term = pm.logp(pm.Categorical.dist(logit_p=logits), [0, 3])
+    assert not any(isinstance(part.owner_op, ofg.OpFromGraph) for part in ancestors([term]))
+
+
 def test_cutpoints_out_of_order_are_refused():
     with ofg.enable(), pytest.raises(pm.logprob.utils.ParameterValueError, match="ordered cutpoints"):
         pm.logp(pm.OrderedLogistic.dist(0.0, np.array([1.0, -1, 2])), 0).eval(mode=PLAIN)
