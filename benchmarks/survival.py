@@ -124,5 +124,4 @@ def measure(name):
     sizes = {"small": 200, "usual": 30_000, "large": 300_000}
     inputs = {size: {key: prepared(partial(add, n)) for key, add in spellings.items()} for size, n in sizes.items()}
     figures = race(entries | {"Stock": partial(start, None)}, inputs, tolerance=1e-6)
-    through = dict.fromkeys(entries, "PyMC, `Censored`") | {name: "PyMC, `enable()`"}
-    return [row(entry, through[entry], figures, entry, ["Stock"]) for entry in entries]
+    return [row(entry, "PyMC, one family", figures, entry, ["Stock"]) for entry in entries]

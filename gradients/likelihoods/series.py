@@ -14,7 +14,7 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.assumptions import UNIT_MAGNITUDE, FactState, register_assumption
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.scalar.loop import ScalarLoop
@@ -148,7 +148,7 @@ def share_series(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable]
     if (own := _origin(node)) is None or own[2]:
         return None
     for other, _ in (client for parameter in own[1] for client in fgraph.clients[parameter]):
-        if (found := _origin(other)) and found[2] and found[:2] == own[:2]:
+        if (found := _origin(other)) and found[2] and found[0] is own[0] and equal_computations(found[1], own[1]):
             return {node.outputs[0]: other.outputs[0], node.outputs[-1]: other.outputs[-1]}
     return None
 

@@ -40,12 +40,12 @@ def test_the_oracle_s_continued_fraction_is_the_hypergeometric_function():
 
 @pytest.mark.parametrize("family", [families.GAMMA, families.NEGATIVE_BINOMIAL], ids=["gamma", "counts"])
 def test_a_tail_and_its_gradient_share_one_loop(family):
-    x, (shape, other) = pt.dvector(), pt.dscalars(2)
-    tail = family.log_above(x, shape, other).sum()
-    outputs, values = [tail, *pytensor.grad(tail, [shape, other])], ([1.0, 9.0], 2.5, 0.7)
-    function = compile_graph([x, shape, other], outputs, REWRITTEN.excluding("fusion"))
+    parameters, values = pt.dscalars(2), (2.5, 0.7)
+    tail = family.log_above(pt.constant([1.0, 9.0]), *parameters).sum()
+    outputs = [tail, *pytensor.grad(tail, parameters)]
+    function = compile_graph(parameters, outputs, REWRITTEN.excluding("fusion"))
     assert sum(isinstance(getattr(op, "scalar_op", None), ScalarLoop) for op in ops_of(function)) == 1
-    assert_allclose(function(*values), compile_graph([x, shape, other], outputs, PLAIN)(*values), rtol=1e-13)
+    assert_allclose(function(*values), compile_graph(parameters, outputs, PLAIN)(*values), rtol=1e-13)
 
 
 def test_the_mixture_s_modes_agree_with_finite_differences():
