@@ -129,7 +129,7 @@ def _series(*parameters: Any, step: Step, directions: tuple[int, ...]) -> Any:
 differentiate_by_directions(_series)
 
 
-def _origin(node: Apply) -> tuple[Step, list[Variable], tuple[int, ...]] | None:
+def _origin(node: Apply) -> tuple[Step, list[Any], tuple[int, ...]] | None:
     """The step, the parameters and the directions, if the node sums a series."""
     loop = getattr(node.op, "scalar_op", None)
     found = _MADE_FROM.get(loop) if isinstance(loop, ScalarLoop) else None
