@@ -323,6 +323,13 @@ def exact_log_probability(at, status, window, is_discrete):
     return mp.log(own[status] / between(low, high))
 
 
+def log_probability(name, status, x, end, *parameters):
+    """Of one row, without truncation."""
+    case = FAMILIES[name]
+    at = [case.exact(mp.mpf(point), *parameters) for point in (x, x, end if status is Status.INTERVAL else x, x)]
+    return exact_log_probability(at, status, WINDOWS["whole"], case.family.is_discrete)
+
+
 def central_difference(function, point, direction, step):
     if not direction:
         return function(*point)
