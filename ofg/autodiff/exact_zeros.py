@@ -55,7 +55,7 @@ class Term:
         """With these pending conditions, or all, written into the graph."""
         if not (mask := self.pending if mask is None else mask):
             return self
-        raw = masks.zeroed(self.raw, mask, primal)
+        raw = masks.mended(self.raw, mask, primal)
         return replace(self, raw=raw, pending=without(self.pending, mask), untaken=either(self.untaken, mask))
 
     def value(self, primal: Variable) -> Variable:
@@ -138,6 +138,7 @@ def through(
     raws, shared = linear([seed.raw for seed in seeds]), _shared([seeds[i] for i in live])
     indicators = partial(_indicators, linear, primals, seeds)
     is_elementwise = is_elementwise_op(node.op)
+    may_move = any(masks.may_move(either(seed.untaken, seed.zero)) for seed in seeds)
 
     terms = []
     for position, (raw, target) in enumerate(zip(raws, targets, strict=True)):
@@ -148,7 +149,7 @@ def through(
         fits = is_elementwise and all(len(pattern) == primals[i].type.ndim for i in live)
         term = shared.only(lambda c: c.is_uniform or (fits and not c.varies_along(pattern)))  # noqa: B023
         if issubclass(kind_of(node.op), (*_REARRANGING, *_SELECTING, *_ASSEMBLING)):
-            terms.append(_rearranged(node, replace(term, raw=raw), shared, indicators, position, is_forward))
+            terms.append(_rearranged(node, replace(term, raw=raw), shared, indicators, position, is_forward, may_move))
             continue
         found = Hazard.NONE
         for index in live if is_forward else [position]:
@@ -180,13 +181,15 @@ def _indicators(linear: Any, primals: Sequence[Any], seeds: Sequence[Term], kind
     return linear(list(map(indicator, seeds, primals, strict=True)))
 
 
-def _rearranged(node: Apply, term: Term, shared: Term, indicators: Any, position: int, is_forward: bool) -> Term:
+def _rearranged(
+    node: Apply, term: Term, shared: Term, indicators: Any, position: int, is_forward: bool, may_move: bool
+) -> Term:
     pattern = (node.outputs if is_forward else node.inputs)[position].type.broadcastable
 
     def image(*kinds: str, always: bool = False) -> Mask:
         if not always and all(c.is_uniform for kind in kinds for c in getattr(shared, kind)):
             return ()
-        return (Condition(lambda: pt.eq(indicators(kinds)[position], 0), (), pattern),)
+        return (Condition(lambda: pt.eq(indicators(kinds)[position], 0), (), pattern, may_move=may_move),)
 
     # Where elements are only copied, a mask costs little to follow, and so is worth applying at any slope.
     if isinstance(node.op, (DimShuffle, Reshape, Alloc if is_forward else Sum)):

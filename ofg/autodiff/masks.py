@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.conditional.op import ifelse
+from pytensor.tensor.type import float_dtypes
 
 from ofg.graph.rebuilding import fill_value
 
@@ -28,6 +29,7 @@ class Condition:
     is_branch: bool = False  # of a `switch` or an `ifelse`
     is_lazy: bool = False  # whether what it rules out is best not computed, as a branch of `ifelse`
     depth: int = 0  # how deeply it nests other conditions
+    may_move: bool = False  # whether it tests for a zero that a later derivative may be taken in
 
     @property
     def is_uniform(self) -> bool:
@@ -57,10 +59,16 @@ _ON_ARRAYS: dict[Any, Any] = {is_true: np.any, is_false: lambda x: not x.all(), 
 
 def where(test: Callable[..., Any], *operands: Any, is_branch: bool = False, is_lazy: bool = False) -> Mask:
     """An elementwise test, unless constant data show that it holds nowhere."""
-    if test in _ON_ARRAYS and (data := fill_value(operands[0])) is not None and not _ON_ARRAYS[test](data):
+    data = fill_value(operands[0]) if test in _ON_ARRAYS else None
+    if data is not None and not _ON_ARRAYS[test](data):
         return ()
     pattern = tuple(map(all, zip(*(operand.type.broadcastable for operand in operands), strict=True)))
-    return (Condition(test, operands, pattern, is_branch, is_lazy),)
+    is_factor = test is is_false and not is_branch and operands[0].dtype in float_dtypes
+    return (Condition(test, operands, pattern, is_branch, is_lazy, may_move=is_factor and data is None),)
+
+
+def may_move(mask: Mask) -> bool:
+    return any(condition.may_move for condition in mask)
 
 
 def value_of(mask: Mask) -> Any:
@@ -98,7 +106,8 @@ def _pair(first: Mask, second: Mask) -> Mask:
     if not first or not second or _are_opposite(first, second) or depth > _MAX_DEPTH:
         return ()
     is_branch = all(condition.is_branch for condition in (*first, *second))
-    return (Condition(_and, (first, second), pattern_of(either(first, second)), is_branch, depth=depth),)
+    parts = either(first, second)
+    return (Condition(_and, (first, second), pattern_of(parts), is_branch, depth=depth, may_move=may_move(parts)),)
 
 
 def _and(first: Mask, second: Mask) -> Any:
@@ -112,7 +121,15 @@ def _are_opposite(first: Mask, second: Mask) -> bool:
 
 def mapped(mask: Mask, function: Callable[[Any], Any], pattern: Pattern) -> Mask:
     """`function` of the mask's value, which gives a variable of this pattern."""
-    return (Condition(lambda: function(value_of(mask)), (), pattern),) if mask else ()
+    return (Condition(lambda: function(value_of(mask)), (), pattern, may_move=may_move(mask)),) if mask else ()
+
+
+def mended(term: Any, mask: Mask, primal: Any) -> Any:
+    """The term, with zeros where the mask holds, and with its own derivatives there if those zeros may move."""
+    if loose := tuple(condition for condition in mask if condition.may_move):
+        # Behind a factor of zero, a term is already zero or else NaN. Its slope in that factor is not zero.
+        term = pt.switch(value_of(loose) & pt.isnan(term), np.zeros((), term.dtype), term)
+    return zeroed(term, without(mask, loose), primal)
 
 
 def zeroed(term: Any, mask: Mask, primal: Any) -> Any:

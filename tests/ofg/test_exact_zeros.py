@@ -115,6 +115,24 @@ def test_arguments_that_move_together_are_not_constants_to_each_other(inline):
     assert evaluate(grad(root(a, b), a), {a: 1.0, b: 0.0}, PLAIN) == 0
 
 
+MIXED = {
+    "factor": (lambda a, b: b * pt.sqrt(a), 0.25),
+    "quotient": (lambda a, b: b / pt.sqrt(a + b * b), -1 / 16),
+    "exponent": (lambda a, b: a**b, 0.25),
+    "inside a root": (lambda a, b: pt.sqrt(1 + b * pt.log(a)), 0.125),
+    "indexed": (lambda a, b: (b * np.array([1.0, 2]) * pt.sqrt(a * np.array([1.0, 4]))[::-1]).sum(), 1),
+    "broadcast": (lambda a, b: (pt.stack([b, 2 * b])[:, None] * pt.sqrt(pt.stack([a, 4 * a]))).sum(), 2.25),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda formula: formula, ofg.op], ids=["plain", "op"])
+@pytest.mark.parametrize(("formula", "expected"), MIXED.values(), ids=MIXED)
+def test_a_zero_that_one_derivative_holds_still_moves_in_the_next(formula, expected, wrap):
+    for product in (ofg.vjp, ofg.jvp):
+        slope, at = product(wrap(formula)(a, b), a, 1.0), {a: 4.0, b: 0.0}
+        assert_allclose([*both_modes(slope, b, at), evaluate(grad(slope, b), at, PLAIN)], expected)
+
+
 def test_a_formula_without_hazards_gets_no_masks():
     cost = ofg.op(lambda a, b, d: pt.exp(a + b) * d - (d - a) ** 2 / b)(a, b, data).sum()
     assert "witch" not in str(ops_of(compile_graph([a, b, data], grad(cost, [a, b]), PLAIN)))
@@ -145,3 +163,18 @@ def test_a_finite_slope_at_a_zero_is_never_wrong(tree):
     result = value_of(tree, 0, {"a": a, "zero": data[0], "one": data[1]})
     for got in both_modes(result, a, {a: 0.0, data: [0.0, 1.0]}):
         assert not np.isfinite(got) or got == pytest.approx(slope, abs=1e-12)
+
+
+@settings(max_examples=60)
+@given(TREES)
+def test_a_finite_mixed_derivative_at_a_zero_is_never_wrong(tree):
+    def exact(a, zero):
+        return value_of(("*", ("+", "zero", tree), ("sqrt", "a")), 1, {"a": a, "zero": zero, "one": mp.mpf(1)})
+
+    with mp.workdps(4000):
+        h, start = mp.mpf(10) ** -1000, mp.mpf(1.5)
+        mixed = float((exact(start + h, h) - exact(start, h) - exact(start + h, 0 * h) + exact(start, 0 * h)) / h**2)
+    result = value_of(("*", ("+", "zero", tree), ("sqrt", "a")), 0, {"a": a, "zero": b, "one": data[1]})
+    for product in (ofg.vjp, ofg.jvp):
+        for got in both_modes(product(result, a, 1.0), b, {a: 1.5, b: 0.0, data: [0.0, 1.0]}):
+            assert not np.isfinite(got) or got == pytest.approx(mixed, abs=1e-9)
