@@ -28,7 +28,7 @@ from ofg.autodiff import masks
 from ofg.autodiff.links import add_terms, is_disconnected, is_live
 from ofg.autodiff.masks import ALWAYS, Condition, Mask, both, either, without
 from ofg.autodiff.patterns import kind_of
-from ofg.autodiff.slopes import Hazard, Slope, hazards
+from ofg.autodiff.slopes import Hazard, Slope, hazards, is_steep
 from ofg.graph.rebuilding import dtype_of, is_elementwise_op, zero_term
 
 _MASKS = ("pending", "untaken", "zero", "infinite")
@@ -127,7 +127,7 @@ def through(
     """The terms on the other side of a node that is differentiated whole, by the map `linear`."""
     primals, targets = (node.inputs, node.outputs) if is_forward else (node.outputs, node.inputs)
     live = [position for position, seed in enumerate(seeds) if is_live(seed.raw)]
-    if isinstance(node.op, _IDENTITIES) and live == [0]:
+    if isinstance(node.op, _IDENTITIES) and live == [0] and not is_steep(node.op):
         return [seeds[0].with_raw(raw) for raw in linear([seed.raw for seed in seeds])]
 
     # Conditions without axes that all seeds share go past it as they are.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.conditional.op import ifelse
+from pytensor.gradient import grad_scale
 from pytensor.tensor.type import float_dtypes
 
 from ofg.graph.rebuilding import fill_value
@@ -126,9 +127,14 @@ def mapped(mask: Mask, function: Callable[[Any], Any], pattern: Pattern) -> Mask
 
 def mended(term: Any, mask: Mask, primal: Any) -> Any:
     """The term, with zeros where the mask holds, and with its own derivatives there if those zeros may move."""
-    if loose := tuple(condition for condition in mask if condition.may_move):
+    loose = tuple(condition for condition in mask if condition.may_move)
+    for condition in loose:
         # Behind a factor of zero, a term is already zero or else NaN. Its slope in that factor is not zero.
-        term = pt.switch(value_of(loose) & pt.isnan(term), np.zeros((), term.dtype), term)
+        is_spoilt, zero = condition.value & pt.isnan(term), np.zeros((), term.dtype)
+        if condition.test is is_false:  # the NaN came of an infinite slope, which the factor meets once it moves
+            factor = condition.operands[0].squeeze() if condition.is_uniform else condition.operands[0]
+            zero = grad_scale(pt.switch(is_spoilt, factor.astype(term.dtype), zero), np.inf)
+        term = pt.switch(is_spoilt, zero, term)
     return zeroed(term, without(mask, loose), primal)
 
 

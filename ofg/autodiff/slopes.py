@@ -13,6 +13,7 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.conditional.op import IfElse
+from pytensor.gradient import GradScale
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.math import BetaInc, GammaInc, GammaIncC
@@ -180,8 +181,15 @@ def _is_positive(variable: Any, or_zero: bool = False, depth: int = 2 * _DEPTH) 
     return isinstance(op, ps.Exp | ps.Sigmoid | ps.Softplus | ps.Cosh) or (or_zero and isinstance(op, ps.Sqr | ps.Abs))
 
 
+def is_steep(op: Any) -> bool:
+    """Whether it is an identity with an infinite slope, as `masks.mended` makes."""
+    return isinstance(op, GradScale) and bool(np.isinf(op.multiplier).any())
+
+
 def hazards(node: Apply, position: int) -> Hazard:
     op, operand = core_op(node), node.inputs[position]
+    if is_steep(op):
+        return Hazard.VARIES | Hazard.ROOT
     if isinstance(op, _SATURATING_OPS):
         return Hazard.VARIES | Hazard.SATURATES
     if hasattr(op, "fgraph") and compat.inner_graph(op) is not None:

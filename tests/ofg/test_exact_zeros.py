@@ -133,6 +133,15 @@ def test_a_zero_that_one_derivative_holds_still_moves_in_the_next(formula, expec
         assert_allclose([*both_modes(slope, b, at), evaluate(grad(slope, b), at, PLAIN)], expected)
 
 
+@pytest.mark.parametrize("product", [ofg.vjp, ofg.jvp])
+def test_a_zero_that_hid_an_infinite_slope_meets_it_once_it_moves(product):
+    slope = product(pt.sqrt(a * b), a, 1.0)
+    assert evaluate(slope, {a: 1.0, b: 0.0}) == 0
+    assert not np.isfinite(both_modes(slope, b, {a: 1.0, b: 0.0})).any()
+    held = product(pt.sqrt(a * (b * data)).sum(), a, 1.0)
+    assert_allclose(both_modes(held, b, {a: 1.0, b: 1.0, data: [0.0, 4.0]}), 0.5)
+
+
 def test_a_formula_without_hazards_gets_no_masks():
     cost = ofg.op(lambda a, b, d: pt.exp(a + b) * d - (d - a) ** 2 / b)(a, b, data).sum()
     assert "witch" not in str(ops_of(compile_graph([a, b, data], grad(cost, [a, b]), PLAIN)))
@@ -165,7 +174,7 @@ def test_a_finite_slope_at_a_zero_is_never_wrong(tree):
         assert not np.isfinite(got) or got == pytest.approx(slope, abs=1e-12)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(TREES)
 def test_a_finite_mixed_derivative_at_a_zero_is_never_wrong(tree):
     def exact(a, zero):
