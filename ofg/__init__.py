@@ -26,7 +26,7 @@ from ofg.gradients.piecewise import piecewise
 from ofg.gradients.softmax import log_softmax, logaddexp, logsumexp, softmax
 from ofg.gradients.split import split
 from ofg.import_hook import import_after as _import_after
-from ofg.rewriting import aliasing, inlining, outlining, short_scans, wide_sums  # noqa: F401  (these register passes)
+from ofg.rewriting import aliasing, inlining, outlining, plain_masks, short_scans, wide_sums  # noqa: F401  (passes)
 from ofg.rewriting.enabling import disable, enable
 
 __all__ = [

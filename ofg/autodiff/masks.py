@@ -131,10 +131,10 @@ def mended(term: Any, mask: Mask, primal: Any) -> Any:
     for condition in loose:
         # Behind a factor of zero, a term is already zero or else NaN. Its slope in that factor is not zero.
         is_spoilt, zero = condition.value & pt.isnan(term), np.zeros((), term.dtype)
-        if condition.test is is_false:  # the NaN came of an infinite slope, which the factor meets once it moves
-            factor = condition.operands[0].squeeze() if condition.is_uniform else condition.operands[0]
-            zero = grad_scale(pt.switch(is_spoilt, factor.astype(term.dtype), zero), np.inf)
-        term = pt.switch(is_spoilt, zero, term)
+        factor = condition.operands[0].astype(term.dtype) if condition.test is is_false else pt.constant(zero)
+        factor = factor.squeeze() if condition.is_uniform else factor
+        # The NaN came of an infinite slope, which the factor meets once it moves.
+        term = pt.switch(is_spoilt, grad_scale(pt.switch(is_spoilt, factor, zero), np.inf), term)
     return zeroed(term, without(mask, loose), primal)
 
 

@@ -14,6 +14,7 @@ POSITIONS = {
     "ofg_jax_source": -0.04,  # while the graph still has all its rules
     "ofg_observed_data": -0.03,  # before PyMC inlines its random variables
     "ofg_inline": -0.02,  # before any stabilizing rewrite; it marks the function for the passes that follow
+    "ofg_plain_masks": -0.018,  # once ops are open, and while the masks have the form that they were given
     "ofg_choose_rows": -0.015,  # once the linker is known, and before stock's inlining
     "ofg_track_lengths": 0.01,  # after the first merge, and before shapes become arithmetic
     "ofg_seal_writes": 0.02,  # before the rewrites that assume that no index repeats

@@ -142,6 +142,13 @@ def test_a_zero_that_hid_an_infinite_slope_meets_it_once_it_moves(product):
     assert_allclose(both_modes(held, b, {a: 1.0, b: 1.0, data: [0.0, 4.0]}), 0.5)
 
 
+def test_a_compiled_mask_tests_only_for_the_zero():
+    slope = grad(ofg.op(lambda a, d: pt.sqrt(a * d).sum())(a, data), a)
+    function = compile_graph([a, data], slope, REWRITTEN.excluding("fusion"))
+    assert function(1.0, [0.0, 4.0]) == 1
+    assert "isnan" not in str(ops_of(function)).lower()
+
+
 def test_a_formula_without_hazards_gets_no_masks():
     cost = ofg.op(lambda a, b, d: pt.exp(a + b) * d - (d - a) ** 2 / b)(a, b, data).sum()
     assert "witch" not in str(ops_of(compile_graph([a, b, data], grad(cost, [a, b]), PLAIN)))
