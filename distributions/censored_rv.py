@@ -49,7 +49,7 @@ class CensoredMixtureRV(SymbolicRandomVariable):
         study, draws = Study.of(dict(zip(names, columns, strict=False)), of_counts=False), whole
         if study.truncation.columns:  # rejection could take for ever
             _, uniform = pt.random.uniform(size=size, rng=pt.random.shared_rng(seed=None), return_next_rng=True)
-            draws = _recorded_quantile(bisected, mixture_of(whole), study, uniform)
+            draws = _recorded_quantile(mixture_of(whole), study, uniform)
             given = set(ancestors([*outer, uniform]))
             needed = captured_variables([], [draws], is_own=lambda node: given.isdisjoint(node.outputs))
             outer += [variable for variable in needed if variable not in outer]
@@ -98,18 +98,19 @@ def _recorded(mixture: Mixture, study: Study) -> Group:
     return study.truncation.condition(Group(Marginal(mixture), []))
 
 
-def _recorded_quantile(solve: Any, mixture: Mixture, study: Study, probability: Any) -> Any:
+def _recorded_quantile(mixture: Mixture, study: Study, probability: Any) -> Any:
     group = _recorded(mixture, study)
-    return solve(group.family, probability, *group.parameters)
+    return bisected(group.family, probability, *group.parameters)
 
 
 @_logprob.register(CensoredMixtureRV)
 def _logp(op: CensoredMixtureRV, values: Sequence[Any], *inputs: Any, **kwargs: Any) -> Any:
-    (value,), (mixture, study) = values, op.study(*inputs)
+    (value,), (mixture, columns) = values, op.read(*inputs)
+    study = Study.of(columns, mixture.is_discrete)
     # Only a model passes `use_jacobian`. It may have been given new data by `set_data` or `observe`.
     if op.is_observed or (op.is_observed is False and "use_jacobian" in kwargs):
         mixture.check_weights()
-        validate(value, op.read(*inputs)[1], mixture.is_discrete)
+        validate(value, columns, mixture.is_discrete)
         if not op.is_observed and not is_data(value):
             _check_can_be_sampled(mixture, study, value)
     return Likelihood(value, mixture, study).logp(mixture.checking_lengths(pt.constant(True)))
@@ -140,9 +141,10 @@ _logccdf.register(CensoredMixtureRV, partial(_log_tail, Window.ABOVE))
 @_icdf.register(CensoredMixtureRV)
 def _quantile(op: CensoredMixtureRV, value: Any, *inputs: Any) -> Any:
     mixture, study = op.study(*inputs)
-    root = _recorded_quantile(quantile, mixture, study, spread(value, [*study.columns, *mixture.rows()]))
+    group = _recorded(mixture, study)
+    root = quantile(group.family, spread(value, [*study.columns, *mixture.rows()]), *group.parameters)
     root = check_icdf_value(_clipped(root, study), value).astype(log_dtype(value))
-    return check_icdf_parameters(mixture.checking_lengths(root), *_recorded(mixture, study).conditions, msg=INVALID)
+    return check_icdf_parameters(mixture.checking_lengths(root), *group.conditions, msg=INVALID)
 
 
 @_change_dist_size.register(CensoredMixtureRV)
@@ -155,5 +157,5 @@ def _resized(op: CensoredMixtureRV, dist: Any, new_size: Any, expand: bool = Fal
 def _typical_value(op: CensoredMixtureRV, rv: Any, *inputs: Any) -> Any:
     (mixture, study), typical = op.study(*inputs), support_point(inputs[0])
     if study.truncation.columns:
-        typical = _recorded_quantile(bisected, mixture, study, pt.full_like(typical, 0.5, dtype="float64"))
+        typical = _recorded_quantile(mixture, study, pt.full_like(typical, 0.5, dtype="float64"))
     return _clipped(typical, study).astype(rv.dtype)

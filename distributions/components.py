@@ -20,7 +20,7 @@ from pytensor.tensor.random import basic as stock
 from ofg.distributions.definitions import FamilyRV
 from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import parameter_conditions
-from ofg.distributions.rows import is_known_as
+from ofg.distributions.rows import as_limit, is_known_as
 from ofg.distributions.weights import is_softmax, logit_of
 from ofg.gradients.likelihoods import families
 from ofg.gradients.likelihoods.family import Family
@@ -79,7 +79,7 @@ class Other:
 
 
 def _bounds(lower: Any, upper: Any) -> list[Any]:
-    return [None if is_known_as(bound, end) else bound for bound, end in ((lower, -np.inf), (upper, np.inf))]
+    return [as_limit(lower, -np.inf), as_limit(upper, np.inf)]
 
 
 def is_clip(op: Any) -> bool:
@@ -88,7 +88,7 @@ def is_clip(op: Any) -> bool:
 
 def limits_of(base: Any, lower: Any, upper: Any) -> list[Any]:
     """From the inputs of a clip, with None for no limit."""
-    return _bounds(pt.constant(-np.inf) if lower is base else lower, pt.constant(np.inf) if upper is base else upper)
+    return _bounds(*(None if limit is base else limit for limit in (lower, upper)))
 
 
 def group_of(op: Any, inputs: Sequence[Any]) -> Group | None:

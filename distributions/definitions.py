@@ -68,9 +68,15 @@ class FamilyRV(SymbolicRandomVariable):
 
 def _log_probability(event: Event, op: FamilyRV, value: Any, rng: Any, size: Any, *given: Any, **kwargs: Any) -> Any:
     value = pt.as_tensor(value[0] if isinstance(value, Sequence) else value)
-    family, (x, *parameters) = op.definition.family, (part.astype("float64") for part in (value, *given))
-    result = family.log_probability(event, x, x, *parameters).astype(log_dtype(value))
-    return maybe_resize(check_parameters(result, *family.conditions(*parameters), msg=op.definition.requirements), size)
+    parameters = [parameter.astype("float64") for parameter in given]
+    return maybe_resize(checked_term(op.definition.family, parameters, event, value, op.definition.requirements), size)
+
+
+def checked_term(family: Family, parameters: Sequence[Any], event: Event, value: Any, requirements: str) -> Any:
+    """The event's log probability as PyMC wants it: checked, and in its dtype."""
+    x = value.astype("float64")
+    result = family.log_probability(event, x, x, *parameters)
+    return check_parameters(result, *family.conditions(*parameters), msg=requirements).astype(log_dtype(value))
 
 
 def log_dtype(value: Any) -> str:

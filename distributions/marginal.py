@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import check_parameters
 from pytensor.tensor.extra_ops import concat_with_broadcast
 
 from ofg.distributions.components import Group, Other, conditions_of, read_components
-from ofg.distributions.definitions import log_dtype
+from ofg.distributions.definitions import checked_term
 from ofg.distributions.mixtures import Mixture
 from ofg.distributions.other_families import FromPyMC
 from ofg.distributions.weights import split_weights
@@ -63,10 +62,7 @@ class Marginal(Family):
 
 
 def log_probability(group: Group, event: Event, value: Any) -> Any:
-    """As PyMC wants it: checked, and in its dtype."""
-    x = value.astype("float64")
-    result = group.family.log_probability(event, x, x, *group.parameters)
-    return check_parameters(result, *group.conditions, msg=INVALID).astype(log_dtype(value))
+    return checked_term(group.family, group.parameters, event, value, INVALID)
 
 
 def spread(value: Any, others: Sequence[Any]) -> Any:

@@ -35,6 +35,11 @@ def is_known_as(variable: Any, number: float) -> bool:
     return (known := known_value(variable)) is not None and bool((known == number).all())
 
 
+def as_limit(column: Any | None, far: float) -> Any | None:
+    """None if it is missing, or known to be at this infinity throughout."""
+    return None if column is None or is_known_as(column, far) else column
+
+
 class _AtLeastRows(SymbolicOp):
     """The positions where a vector is true, and perhaps others: a tracing backend needs to know how many."""
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from ofg.distributions.censoring import Bounds, Censoring, Events
-from ofg.distributions.rows import is_known_as
+from ofg.distributions.rows import as_limit
 from ofg.distributions.truncation import Truncation
 
 LOW, HIGH = "truncation[0]", "truncation[1]"
@@ -24,7 +24,7 @@ class Study:
     @classmethod
     def of(cls, columns: Mapping[str, Any], of_counts: bool) -> Study:
         """From columns by the names of their arguments."""
-        lower, upper, low, high = (_limit(columns.get(name), none) for name, none in NO_LIMITS.items())
+        lower, upper, low, high = (as_limit(columns.get(name), none) for name, none in NO_LIMITS.items())
         codes, end = columns.get("event", columns.get("censoring")), columns.get("interval_end")
         kind = Events if "event" in columns else Bounds if codes is None and end is not None else Censoring
         return cls(kind(lower, upper, codes, end, of_counts), Truncation(low, high), columns.get("counts"))
@@ -45,7 +45,3 @@ class Study:
         for bound in self.truncation.columns:
             impossible |= pt.isnan(bound)
         return impossible if self.counts is None else impossible | ~((self.counts >= 0) & (self.counts < np.inf))
-
-
-def _limit(column: Any | None, none: float) -> Any | None:
-    return None if column is None or is_known_as(column, none) else column
