@@ -52,7 +52,7 @@ class Arithmetic:
         def divide(x: Vector, divisor: Vector) -> Vector:
             x = x.astype(dtype)
             quotient = MutableVector(x)
-            with code.either(applies) as (then, otherwise):
+            with code.either(applies, likely=isinstance(segment.stride, int) or None) as (then, otherwise):
                 with then:
                     quotient.set(x.multiply_add(head, x * rest))
                 with otherwise:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytensor.scalar as ps
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.arithmetic import Arithmetic
-from ofg.backends.loops.codegen.gather_scatter import GatherScatter, checked_positions
+from ofg.backends.loops.codegen.gather_scatter import GatherScatter, Held, Positions, Runs, checked_positions
 from ofg.backends.loops.codegen.reductions import identity
 from ofg.backends.loops.codegen.streams import Accumulator, Indexing, Reader, Segment, Writer
 from ofg.backends.loops.codegen.tiling import OperandTable
@@ -23,6 +24,10 @@ _MAX_LIVE_BYTES = 16 * 1024
 _IN_C_ORDER = (Storage.RESULT, Storage.TEMPORARY, Storage.CONSTANT)
 
 
+def _has_runs(operand: Operand) -> bool:
+    return bool(operand.lookups) and operand.along == ((),) and all(lookup.has_runs for lookup in operand.lookups)
+
+
 def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> Lanes:
     steps = nest.steps if nest else ()
     floats = [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
@@ -32,6 +37,8 @@ def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> La
         tuning.short_body_registers if 0 < len(steps) <= tuning.short_body else registers
     )
     width, n_live = n_bytes // max(floats, default=8), nest.most_live if nest else 0
+    if nest and any(map(_has_runs, nest.operands)):
+        width = tuning.run_lanes
     while width > 2 and width * CELL * n_live > _MAX_LIVE_BYTES:
         width //= 2
     return Lanes(code, width, target)
@@ -64,7 +71,10 @@ def nest_key(plan: Plan, nest: LoopNest) -> Hashable:
 
     def described(operand: Operand) -> Hashable:
         lookups = tuple(
-            (lookup.index, labels.setdefault((lookup.length,), len(labels)), _constant_stride(plan, operand, lookup))
+            (
+                replace(lookup, moves=(), length=labels.setdefault((lookup.length,), len(labels)), site=0),
+                _constant_stride(plan, operand, lookup),
+            )
             for lookup in operand.lookups
         )
         label = labels.setdefault(operand.buffer, len(labels))
@@ -84,7 +94,7 @@ class NestEmitter:
         self.loaded = [step.action.operand for step in nest.steps if isinstance(step.action, Load)]
         n_buffers = sum(not operand.is_uniform for operand in nest.operands)
         self.tuning = lanes.target.tuning
-        is_flat = len(nest.dims) == 1 and not self.cells.lookups
+        is_flat = len(nest.dims) == 1 and all(lookup.is_inside for _, lookup in self.cells.lookups)
         longest = self.tuning.max_flat_segment if is_flat else self.tuning.max_segment
         self.segment_length = min(max(self.tuning.buffered // max(n_buffers, 1) & -64, 64), longest)
 
@@ -118,8 +128,8 @@ class NestEmitter:
                 segments.append(Segment(self.lanes, dtype, address + dot(indices, own), own[-1], picks))
             self._emit_segments(segments, n)
 
-    def _looked_up_axis(self, position: int, lookup: Lookup, cell: int) -> tuple[Integer, Integer, Any]:
-        """Its stride, its length, and how to fail if an index is outside it."""
+    def _looked_up_axis(self, position: int, lookup: Lookup, cell: int) -> tuple[Integer, Integer, Any, bool]:
+        """Its stride, its length, how to fail if an index is outside it, and whether none can be."""
         code, table = self.code, self.table.address
 
         def fail_if(condition: Int) -> None:
@@ -128,24 +138,31 @@ class NestEmitter:
                 code.ret(code.read(table, cell + 2))
 
         stride = _constant_stride(self.plan, self.nest.operands[position], lookup)
-        return code.read(table, cell) if stride is None else stride, code.read(table, cell + 1), fail_if
+        return code.read(table, cell) if stride is None else stride, code.read(table, cell + 1), fail_if, lookup.is_inside
 
-    def _gathers_and_scatters(self, segments: Sequence[Segment], n: Integer, capacity: int) -> dict[int, GatherScatter]:
+    def _gathers_and_scatters(
+        self, segments: Sequence[Segment], n: Integer, capacity: int
+    ) -> tuple[dict[int, GatherScatter | Held], list[Runs]]:
         """The operands that move only by their indices, in a nest where those change with every element."""
-        positions, indexed = dict[Any, Int](), {}
+        positions, indexed, runs = dict[Any, Positions](), dict[int, GatherScatter | Held](), dict[Any, Runs]()
         overwritten = {store.operand for store in self.nest.stores if store.combine == "set"}
         for i, operand in enumerate(self.nest.operands):
             if operand.lookups and operand.along == ((),) and i not in overwritten:
-                keys = [(lookup.index, lookup.length) for lookup in operand.lookups]
+                keys = tuple((lookup.index, lookup.length) for lookup in operand.lookups)
                 for key, indexing in zip(keys, segments[i].lookups, strict=True):
                     if key not in positions:
                         positions[key] = checked_positions(indexing, n, capacity)
-                indexed[i] = GatherScatter(segments[i], [positions[key] for key in keys])
-        return indexed
+                indexed[i] = table = GatherScatter(segments[i], own := [positions[key] for key in keys])
+                if _has_runs(operand):
+                    runs[keys] = shared = runs.get(keys) or Runs(self.lanes, own)
+                    indexed[i] = held = Held(table)
+                    (shared.gathers if i in self.loaded else shared.scatters).append(held)
+        return indexed, list(runs.values())
 
     def _factors(self, store: Store) -> Sequence[int]:
         """The two of a total that is an inner product, which takes fused multiply-adds. Otherwise the step itself."""
-        step, is_total = self.nest.steps[store.step], self.nest.operands[store.operand].is_uniform
+        step, operand = self.nest.steps[store.step], self.nest.operands[store.operand]
+        is_total = operand.is_uniform or _has_runs(operand)
         if is_total and store.combine == "add" and step.dtype == self.dtypes[store.operand] == "float64":
             match step.action:
                 case Compute(ps.Mul(), (a, b)):
@@ -157,7 +174,7 @@ class NestEmitter:
     def _emit_segments(self, segments: Sequence[Segment], n: Integer) -> None:
         code, lanes, operands, width = self.code, self.lanes, self.nest.operands, self.lanes.width
         capacity, loads = self.segment_length + width, dict[int, Callable]()
-        indexed = self._gathers_and_scatters(segments, n, capacity)
+        indexed, all_runs = self._gathers_and_scatters(segments, n, capacity)
         for i in self.loaded:
             if operands[i].is_uniform:
                 value = lanes.splat(lanes.on(code, 1).load(segments[i].address, segments[i].dtype))
@@ -168,7 +185,7 @@ class NestEmitter:
         # Stores may overlap, as a stencil's do. Scatters land at once, or else the first store does, and the
         # others are combined in when the segment is over.
         written = {operands[store.operand].buffer for store in self.nest.stores if store.operand in indexed}
-        writers, sinks = [], list[tuple[Store, GatherScatter | Accumulator]]()
+        writers, sinks = [], list[tuple[Store, GatherScatter | Held | Accumulator]]()
         for store, state in zip(self.nest.stores, self.cells.states, strict=True):
             operand, segment = operands[store.operand], segments[store.operand]
             if store.operand in indexed:
@@ -184,6 +201,8 @@ class NestEmitter:
         last, dividers = code.max(n - width, 0), self.steps.dividers(segments)
         with code.loop(n, width) as due:
             position = code.min(due, last)
+            for runs in all_runs:
+                runs.advance(position)
             values = self.steps.emit(lambda operand: loads[operand](position), code.min(n, width), dividers)
             for step, writer in writers:
                 writer.store(position, values[step])
@@ -199,6 +218,8 @@ class NestEmitter:
                         factor.set(where(valid, factor.get(), identity(store.combine, self.dtypes[store.operand])))
             for (_, sink), factors in zip(sinks, terms, strict=True):
                 sink.add(position, *(factor.get() for factor in factors))
+        for runs in all_runs:
+            runs.finish()
         accumulators = [sink for _, sink in sinks if isinstance(sink, Accumulator)]
         for accumulator in accumulators:
             accumulator.collapse()

@@ -26,6 +26,7 @@ class Indexing:
     stride: Integer
     length: Integer
     fail_if: Callable[[Int], None]
+    is_inside: bool
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Segment:
         for lookup in self.lookups:
             given = self.lanes.on(code, 1).load(lookup.indices.element(i), lookup.indices.dtype).as_int()
             index = MutableInt(code, given)
-            with code.when(given.is_outside(lookup.length), likely=False):
+            with code.when(not lookup.is_inside and given.is_outside(lookup.length), likely=False):
                 index.set(given + lookup.length)
                 lookup.fail_if(index.get().is_outside(lookup.length))
             address = address + index.get() * lookup.stride

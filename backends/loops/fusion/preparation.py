@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocDiag
@@ -16,7 +16,8 @@ from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import MAX_CALL, expanded_size, refusal
 from ofg.backends.loops.rewriting.outer_products import split_outer_products
 from ofg.backends.loops.rewriting.quotients import share_quotients
-from ofg.backends.loops.rewriting.reductions import remove_intermediates
+from ofg.backends.loops.rewriting.reductions import remove_intermediates, separate_scatters
+from ofg.backends.loops.rewriting.rows import by_contents, by_selections, rearrange
 from ofg.backends.loops.rewriting.scans import merge_batches, take_back_outer_products
 from ofg.backends.loops.rewriting.unrolling import unroll_short_axes
 from ofg.graph.expansion import MANY_CALLS
@@ -62,10 +63,20 @@ def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
         compat.merge(fgraph)
     split_outer_products(fgraph)
     compat.merge(fgraph)
+    arrange_work(fgraph, tuning)
+    return left
+
+
+def arrange_work(fgraph: FunctionGraph, tuning: Tuning) -> list[Constant]:
+    """The rewrites that depend on constants and static shapes. Gives the constants whose rows were moved."""
+    separate_scatters(fgraph)
+    if moved := rearrange(fgraph, by_selections, tuning):
+        compat.merge(fgraph)
     unroll_short_axes(fgraph, tuning)
     remove_intermediates(fgraph)
+    moved += rearrange(fgraph, by_contents, tuning)
     share_quotients(fgraph)
-    return left
+    return moved
 
 
 def _is_stock_call(op: Any) -> bool:

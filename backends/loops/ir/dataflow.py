@@ -55,6 +55,8 @@ class Table(Array):
     """A constant that is too large to be part of the code."""
 
     position: int
+    bound: int = 0  # if it has integers, and none is negative: one more than the largest
+    has_runs: bool = False
 
 
 @dataclass(eq=False)

@@ -67,6 +67,8 @@ class Lookup:
     moves: Moves
     length: SymInt
     site: int
+    is_inside: bool  # whether the indices are constants, none of them negative or too large
+    has_runs: bool  # whether most vectors of them also repeat the one before
 
 
 @dataclass(frozen=True)

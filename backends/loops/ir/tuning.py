@@ -34,6 +34,8 @@ class Tuning:
     constant_vector_products: int = 8
     constant_matrix_products: int = 40
 
+    min_fixed: int = 256  # rows of constant data, or elements of shared data, from which they are prepared once
+
     # A later loop nest computes a value again, instead of loading it, if that takes so few cheap ops and loads.
     max_recomputed_ops: int = 3
     max_recomputed_loads: int = 2
@@ -51,11 +53,12 @@ class Tuning:
     flat_registers: int = 2  # in a one-dimensional nest, which has no short rows to waste lanes on
     short_body: int = 16  # steps, up to which a body has registers to spare
     short_body_registers: int = 4
+    run_lanes: int = 8  # in a nest whose indices come in runs, whatever its dtypes
 
     # Segments
     buffered: int = 16_384  # elements in all of a nest's scratch buffers, which each hold one segment
     max_segment: int = 512  # elements, a multiple of 64
-    max_flat_segment: int = 2048  # in a one-dimensional nest without lookups, which seldom packs
+    max_flat_segment: int = 2048  # in a one-dimensional nest that checks no indices, and seldom packs
     pack_unroll: int = 4  # a power of two
 
 
@@ -72,5 +75,6 @@ TUNINGS = {
         long_axis=16,
         flat_registers=4,
         short_body_registers=2,
+        run_lanes=16,
     ),
 }

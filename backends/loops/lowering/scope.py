@@ -33,6 +33,7 @@ from ofg.backends.loops.ir.dataflow import (
 )
 from ofg.backends.loops.ir.errors import Error, Site
 from ofg.backends.loops.ir.plan import Combine, SymInt
+from ofg.backends.loops.ir.row_orders import n_runs
 from ofg.backends.loops.ir.sizes import Sizes, Unreachable
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import MAX_LIVE, MAX_NUMBERS, live_weight
@@ -99,8 +100,14 @@ class Scope:
         constants, key = self.program.constants, (data.ctypes.data, data.shape, data.strides, data.dtype)
         if key not in constants:
             # Numba too keeps its own copy of a small constant, which the caller's later writes cannot reach.
-            own = data.copy() if data.nbytes <= _MAX_COPIED else np.require(data, requirements=["C", "A"])
-            constants[key] = own, Table(data.dtype.name, data.shape, [None] * data.ndim, len(constants))
+            # Nor may those reach indices that were checked here.
+            are_indices = data.dtype.kind in "iu" and data.size > 0 and data.min() >= 0
+            is_copied = data.nbytes <= _MAX_COPIED or are_indices
+            own = data.copy() if is_copied else np.require(data, requirements=["C", "A"])
+            constants[key] = own, (table := Table(data.dtype.name, data.shape, [None] * data.ndim, len(constants)))
+            if are_indices:
+                table.bound, lanes = int(own.max()) + 1, self.program.tuning.run_lanes
+                table.has_runs = own.ndim == 1 and 3 * lanes * n_runs([own], lanes) < 2 * own.size
         return View.of(constants[key][1])
 
     def assembled(self, dtype: str, shape: Sequence[SymInt], starts_as: Combine = "set") -> View:

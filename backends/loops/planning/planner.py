@@ -15,6 +15,7 @@ from ofg.backends.loops.ir.dataflow import (
     Argument,
     Array,
     Assembled,
+    Axis,
     Block,
     BranchTask,
     CallTask,
@@ -266,12 +267,15 @@ class _NestBuilder:
             return self._step(plan.Step(plan.Constant(array.data), array.dtype))
         return self._step(plan.Step(plan.Load(self._operand(access)), array.dtype))
 
+    def _lookup(self, axis: Axis, index: Access, site: int) -> plan.Lookup:
+        length, array = self._block.equal.find(axis.length), index.array
+        is_inside = isinstance(array, Table) and isinstance(length, int) and 0 < array.bound <= length
+        has_runs = is_inside and isinstance(array, Table) and array.has_runs
+        return plan.Lookup(self._operand(index), _moves(axis, self._block), length, site, is_inside, has_runs)
+
     def _operand(self, access: Access) -> int:
         block, whole = self._block, self._planner.window(access.view, self._block).operand
         moves = {dim.root: own for own, dim in zip(whole.along, access.dims, strict=True) if dim}
-        lookups = tuple(
-            plan.Lookup(self._operand(index), _moves(axis, block), block.equal.find(axis.length), site)
-            for axis, index, site in access.lookups
-        )
+        lookups = tuple(self._lookup(*lookup) for lookup in access.lookups)
         operand = replace(whole, along=tuple(moves.get(dim, ()) for dim in self._dims), lookups=lookups)
         return self._operands.setdefault(operand, len(self._operands))

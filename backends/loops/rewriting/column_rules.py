@@ -21,7 +21,7 @@ from ofg.backends.loops.lowering.fusible import REDUCTIONS, accumulator_of, inde
 from ofg.backends.loops.rewriting.columns import Columns, Unrolled, is_tall, short_axis, with_length
 from ofg.graph.rebuilding import constant_key, is_zeros
 
-_FOLDS: dict[str, Any] = {"add": pt.add, "multiply": pt.mul, "max": pt.maximum, "min": pt.minimum}
+FOLDS: dict[str, Any] = {"add": pt.add, "multiply": pt.mul, "max": pt.maximum, "min": pt.minimum}
 
 type Widths = Mapping[tuple[Variable, int], int]  # by matrix and axis
 type Build = Callable[[Unrolled], Sequence[Columns | Variable]]
@@ -87,7 +87,7 @@ def _reduction(node: Apply, tuning: Tuning) -> Rule | None:
         down, parts = node.op.clone(axis=(0,)), graph.tall(terms).parts
         if not is_across:
             return [Columns(0, [down(part) for part in parts]).stacked()]
-        folded = reduce(_FOLDS[REDUCTIONS[type(node.op)]], (part.astype(accumulator_of(node)) for part in parts))
+        folded = reduce(FOLDS[REDUCTIONS[type(node.op)]], (part.astype(accumulator_of(node)) for part in parts))
         return [(folded if result.type.ndim else down(folded)).astype(result.type.dtype)]
 
     return Rule(build, shape[1], mixes=result.type.ndim == 1)
@@ -186,13 +186,13 @@ def _write(node: Apply, tuning: Tuning) -> Rule | None:
         else:
             written = dict(zip(selected, _operand_parts(graph, value, axis, len(selected)), strict=True))
         for i, part in written.items():
-            parts[i] = pt.second(parts[i], part) if node.op.set_instead_of_inc else _added(parts[i], part)
+            parts[i] = pt.second(parts[i], part) if node.op.set_instead_of_inc else added(parts[i], part)
         return [Columns(axis, parts)]
 
     return Rule(build, len(selected) if isinstance(selected, range) else 1)
 
 
-def _added(base: Any, term: Any) -> Any:
+def added(base: Any, term: Any) -> Any:
     return term if is_zeros(base) and term.type == base.type else base + term
 
 
@@ -247,7 +247,7 @@ def _scatter(node: Apply, tuning: Tuning) -> Rule | None:
         def spread(graph: Unrolled) -> list[Columns]:
             whole, term = graph.tall(base), graph.whole(value) if value.type.ndim == 1 else graph.tall(value).parts[0]
             pairs = zip(whole.parts, _masks(graph, choices, len(whole.parts)), strict=True)
-            return [Columns(whole.axis, [_added(part, pt.switch(mask, term, 0)) for part, mask in pairs])]
+            return [Columns(whole.axis, [added(part, pt.switch(mask, term, 0)) for part, mask in pairs])]
 
         return Rule(spread, min(base.type.shape), mixes=True)
     indices, shape = _row_indices(node), _shape_of(value, tuning)

@@ -17,9 +17,12 @@ from pytensor.tensor.basic import Join, MakeVector, Split
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from ofg.backends.loops.lowering.fusible import REDUCTIONS, is_uniform
-from ofg.graph.rebuilding import core_op
+from ofg.backends.loops.rewriting.column_rules import added
+from ofg.gradients.rewriting.inc_views import IncViews, Scatter, operands_by_write
+from ofg.graph.rebuilding import core_op, rebuild_node
 
 
 @node_rewriter([All])
@@ -130,5 +133,44 @@ def _split_of_joined(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     return list(source.inputs) if source.op.axis == axis and are_the_pieces and is_static else None
 
 
+@node_rewriter([AdvancedIncSubtensor])
+def _scatter_of_quotient(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Divide each group's total, as stock does a sum's."""
+    base, terms, *indices = map(pt.as_tensor_variable, node.inputs)
+    if terms.owner_op != pt.true_div or node.op.set_instead_of_inc or node.op.ignore_duplicates:
+        return None
+    (dividend, divisor), (index, *others) = terms.owner.inputs, indices
+    if others or not isinstance(index, Constant) or not is_uniform(divisor) or index.dtype == "bool":
+        return None
+    if (base.ndim, index.ndim, terms.ndim) != (1, 1, 1) or {base.dtype, dividend.dtype, terms.dtype} != {"float64"}:
+        return None
+    if not (length := base.type.shape[0]) or 4 * length > index.data.size:
+        return None
+    is_reached = np.bincount(index.data.astype("int64") % length, minlength=length) > 0
+    totals = rebuild_node(node, [pt.zeros([length], "float64"), dividend, index])[0] / divisor
+    return [added(base, totals if is_reached.all() else pt.switch(is_reached, totals, 0))]
+
+
+@node_rewriter([IncViews])
+def _separate_scatters(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    writes = list(zip(node.op.paths, operands_by_write(node.op.paths, node.inputs[1:]), strict=True))
+    scatters = [(value, steps[0][1][0]) for path, (value, steps) in writes if path == (Scatter(),)]
+    others = [(path, [value, *(v for _, own in steps for v in own)]) for path, (value, steps) in writes if path != (Scatter(),)]
+    if not scatters or any(value.type.dtype != node.inputs[0].type.dtype for value, _ in scatters):
+        return None
+    total: Any = node.inputs[0]
+    if others:
+        total = IncViews([path for path, _ in others])(total, *(v for _, operands in others for v in operands))
+    for value, index in scatters:
+        total = rebuild_node(node, [total, value, index], AdvancedIncSubtensor((0,)))[0]
+    return [total]
+
+
+def separate_scatters(fgraph: FunctionGraph) -> None:
+    """Spell them as stock does, which the other rewrites read. A kernel adds a chain of them into one buffer anyway."""
+    out2in(_separate_scatters).rewrite(fgraph)
+
+
 def remove_intermediates(fgraph: FunctionGraph) -> None:
-    out2in(_all_of_scalars, _total_of_guarded, _total_of_affine, _total_of_joined, _split_of_joined).rewrite(fgraph)
+    totals = _total_of_guarded, _total_of_affine, _total_of_joined, _scatter_of_quotient
+    out2in(_all_of_scalars, *totals, _split_of_joined).rewrite(fgraph)

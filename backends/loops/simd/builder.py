@@ -167,9 +167,9 @@ class Code:
     def when(self, condition: Int | bool, likely: bool | None = None) -> Any:
         return self.builder.if_then(as_value(condition), likely)
 
-    def either(self, condition: Int | bool) -> Any:
+    def either(self, condition: Int | bool, likely: bool | None = None) -> Any:
         """Gives two contexts: for where the condition holds, and for where it does not."""
-        return self.builder.if_else(as_value(condition))
+        return self.builder.if_else(as_value(condition), likely)
 
     def ret(self, number: Integer) -> None:
         self.builder.ret(as_value(number))
