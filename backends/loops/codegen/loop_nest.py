@@ -28,7 +28,7 @@ def _has_runs(operand: Operand) -> bool:
     return bool(operand.lookups) and operand.along == ((),) and all(lookup.has_runs for lookup in operand.lookups)
 
 
-def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> Lanes:
+def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None, is_narrow: bool = False) -> Lanes:
     steps = nest.steps if nest else ()
     floats = [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
     tuning = target.tuning
@@ -37,7 +37,7 @@ def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None) -> La
         tuning.short_body_registers if 0 < len(steps) <= tuning.short_body else registers
     )
     width, n_live = n_bytes // max(floats, default=8), nest.most_live if nest else 0
-    if nest and any(map(_has_runs, nest.operands)):
+    if is_narrow or (nest and any(map(_has_runs, nest.operands))):
         width = tuning.run_lanes
     while width > 2 and width * CELL * n_live > _MAX_LIVE_BYTES:
         width //= 2

@@ -9,6 +9,7 @@ import numpy as np
 from ofg.backends.loops.codegen import packing, tiling
 from ofg.backends.loops.codegen.context import KernelContext
 from ofg.backends.loops.codegen.loop_nest import NestCells, NestEmitter, nest_key, vector_lanes
+from ofg.backends.loops.codegen.products import Length, emit_products
 from ofg.backends.loops.ir.errors import FIRST_SITE
 from ofg.backends.loops.ir.plan import Buffer, LoopNest, Operand, Storage, TileLoop, buffers_of
 from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer, MutableInt, Scratch, dot
@@ -30,6 +31,8 @@ class TileLoopEmitter:
             inner = code.max(inner, tiling.product([extents[dim] for dim in dims if dim not in loop.tiled]))
         lane_dim = self._lane_dim()
         blocks = tiling.tile_blocks(code, {dim: extents[dim] for dim in loop.tiled}, inner, lane_dim, self.tuning)
+        if nest := next((nest for nest in loop.nests if nest.products), None):
+            lane_dim, blocks = loop.tiled[0], self._product_blocks(nest)
         tiles = [position for position in buffers if self.plan.buffers[position].storage is Storage.TILE]
         kernel.blocks.place_tiles({i: self._tile_shape(self.plan.buffers[i], blocks) for i in tiles}, lane_dim)
         tables = [code.scratch.take(CELL * NestCells(nest).size) for nest in loop.nests]
@@ -46,6 +49,15 @@ class TileLoopEmitter:
                 self._call_nest(nest, table, corner, [lengths.get(dim, extents[dim]) for dim in nest.dims], filled)
         for position, mark in filled.items():
             self._fill_up_to(position, mark, self._end(position))
+
+    def _product_blocks(self, nest: LoopNest) -> dict[int, Integer]:
+        """A few whole rows, which stay in the first cache, or longer pieces of the columns if those are contiguous."""
+        code, tuning, (rows, *others) = self.code, self.tuning, self.loop.tiled
+        operand, axis = nest.operands[nest.products[0].matrix], nest.dims.index(rows)
+        by_rows = code.max(tuning.tile_size // code.max(self.extents[nest.dims[1 - axis]], 1) & -tuning.run_lanes, tuning.run_lanes)
+        is_by_columns = self.kernel.strides(operand)[axis] == np.dtype(self._buffer(operand).dtype).itemsize
+        block = code.select(is_by_columns, tuning.min_tall_block, by_rows)
+        return {rows: block} | {dim: code.max(self.extents[dim], 1) for dim in others}
 
     def _filled_late(self, new: Sequence[int]) -> list[int]:
         """The new arrays that are only added to at known positions, as by a stencil, and so can be zeroed lazily."""
@@ -112,11 +124,18 @@ class TileLoopEmitter:
                 reach = address + itemsize + dot([n - 1 for n in box], [code.max(stride, 0) for stride in strides])
                 self._fill_up_to(operand.buffer, filled[operand.buffer], code.min(reach, self._end(operand.buffer)))
 
+        lengths = [Length(n if isinstance(n, int) else None, dim in self.loop.tiled) for dim, n in zip(nest.dims, box, strict=True)]
+
+        is_narrow = any(other.products for other in self.loop.nests)  # as a tile may have few rows
+
         def define(code: Code, table: Int, frame_address: Int, scratch: Int) -> None:
             code.scratch = Scratch(scratch)
-            lanes = vector_lanes(code, kernel.wide.target, nest)
-            NestEmitter(self.plan, nest, kernel.frame, lanes, table, frame_address).emit()
+            lanes = vector_lanes(code, kernel.wide.target, nest, is_narrow)
+            if nest.products:
+                emit_products(lanes, nest.products, lengths, table)
+            else:
+                NestEmitter(self.plan, nest, kernel.frame, lanes, table, frame_address).emit()
             kernel.nest_scratch_size = max(kernel.nest_scratch_size, code.scratch.size)
 
-        name = kernel.nest_names.setdefault(nest_key(self.plan, nest), f"nest_{len(kernel.nest_names)}")
+        name = kernel.nest_names.setdefault((nest_key(self.plan, nest), is_narrow, *lengths * bool(nest.products)), f"nest_{len(kernel.nest_names)}")
         kernel.stop_unless_zero(code.call_shared(name, define, table, kernel.frame_address, kernel.nest_scratch.get()))

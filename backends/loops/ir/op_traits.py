@@ -12,6 +12,11 @@ from ofg.backends.loops.ir.tuning import Tuning
 from ofg.graph.equivalence import structural_key
 from ofg.graph.rebuilding import is_stock
 
+
+class Term(ps.Mul):
+    """A matrix's element times a vector's, in a product that tiles take. Like BLAS, their sum is not compensated."""
+
+
 # These are exact classes, since a subclass may compute something else.
 ELEMENTARY = {
     *(ps.Exp, ps.Expm1, ps.Log, ps.Log1p, ps.Log1mexp, ps.Pow, ps.Sigmoid, ps.Softplus, ps.Tanh),
@@ -19,7 +24,7 @@ ELEMENTARY = {
 }
 _ON_FLOATS = {ps.TrueDiv, ps.Reciprocal, ps.Sqrt, ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.Sign, *ELEMENTARY}
 _ON_NUMBERS = {ps.Sub, ps.Neg, ps.Abs, ps.Sqr}
-_ON_ANYTHING = {ps.Add, ps.Mul, ps.Identity, ps.Cast, ps.AND, ps.OR, ps.XOR, ps.Invert, ps.Maximum, ps.Minimum, ps.Clip}
+_ON_ANYTHING = {ps.Add, ps.Mul, Term, ps.Identity, ps.Cast, ps.AND, ps.OR, ps.XOR, ps.Invert, ps.Maximum, ps.Minimum, ps.Clip}
 PREDICATES = {ps.LT, ps.LE, ps.GT, ps.GE, ps.EQ, ps.NEQ, ps.IsNan, ps.IsInf}
 SELECTIONS = {ps.Switch, ps.Second}
 WITH_GRAPH = {ps.Composite, ScalarLoop}

@@ -16,7 +16,7 @@ import numpy as np
 from pytensor.scalar.basic import ScalarOp
 
 from ofg.backends.loops.ir.errors import Site
-from ofg.backends.loops.ir.op_traits import has_vector_form, structure_of
+from ofg.backends.loops.ir.op_traits import Term, has_vector_form, structure_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +144,16 @@ class Store:
     combine: Combine
 
 
+class Product(NamedTuple):
+    """The operands of `result[i] += matrix[i, j] * vector[j]`, where `i` is along the dimension that is `kept`."""
+
+    matrix: int
+    vector: int
+    result: int
+    kept: int
+    dtype: str
+
+
 @dataclass(frozen=True)
 class LoopNest:
     """As a statement by itself, it has small constant extents and is unrolled."""
@@ -162,6 +172,21 @@ class LoopNest:
         """Each use of an op that has no vector form, and so is called lane by lane."""
         calls = (self.signature(step) for step in self.steps if isinstance(step.action, Compute))
         return [signature for signature in calls if not has_vector_form(*signature)]
+
+    @property
+    def products(self) -> list[Product]:
+        """Empty, unless it does nothing else."""
+        found = list[Product]()
+        for store in self.stores:
+            step, result = self.steps[store.step], self.operands[store.operand]
+            if not (isinstance(step.action, Compute) and isinstance(step.action.op, Term)):
+                return []
+            match [self.steps[source].action for source in step.action.steps], list(map(bool, result.along)):
+                case [Load(matrix), Load(vector)], [first, second] if first != second and store.combine == "add":
+                    found.append(Product(matrix, vector, store.operand, int(second), step.dtype))
+                case _:
+                    return []
+        return found
 
     @property
     def most_live(self) -> int:

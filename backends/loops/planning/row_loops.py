@@ -99,6 +99,8 @@ def _row_loop(plan: Plan, loop: TileLoop, dim: int, tiles: Sequence[int], new_sy
 
 def _row_dim(plan: Plan, loop: TileLoop, tuning: Tuning) -> int | None:
     """The dimension to loop over, if that is the better way."""
+    if any(nest.products for nest in loop.nests):
+        return None
     lengths: dict[int, Any] = {dim: plan.extents[dim] for nest in loop.nests for dim in nest.dims}
     dims = [dim for dim in loop.tiled if all(isinstance(n, int) for other, n in lengths.items() if other != dim)]
     for dim in sorted(dims, key=lambda dim: sum(len(_across(nest, dim)) for nest in loop.nests)):

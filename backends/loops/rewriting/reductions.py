@@ -59,11 +59,15 @@ def _is_summed_once(operand: Variable, terms: Any) -> bool:
     return isinstance(operand, Constant) and operand.type.shape == terms.type.shape and terms.owner.op != pt.mul
 
 
+def _varying(terms: Any) -> list[Any]:
+    return [v for v in terms.owner.inputs if not is_uniform(v) and not _is_summed_once(v, terms)]
+
+
 def _is_affine_in_a_square(fgraph: FunctionGraph, terms: Any) -> bool:
     """As a normal log density is. A square is rounded already, so summing it apart from the rest loses nothing more."""
-    if terms.owner is None or len(fgraph.clients[terms]) > 1 or not all(terms.type.shape):
+    if terms.owner is None or len(fgraph.clients[terms]) > 1 or 0 in terms.type.shape:
         return False
-    varying = [v for v in terms.owner.inputs if not is_uniform(v) and not _is_summed_once(v, terms)]
+    varying = _varying(terms)
     if len(varying) != 1 or terms.dtype != "float64" or varying[0].dtype != "float64":
         return False
     is_scaled = terms.owner.op == pt.mul and all(
@@ -80,11 +84,17 @@ def _total_of_affine(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     source, terms = _total_source(fgraph, node), node.inputs[0]
     if source is None or node.outputs[0].type.dtype != "float64" or not _is_affine_in_a_square(fgraph, terms):
         return None
-    count = np.float64(1 if source.op == pt.mul else prod(terms.type.shape))
+    # The lengths are read from the square's root, so that no term is kept only for its shape.
+    model = terms
+    while model.owner_op != pt.sqr:
+        (model,) = _varying(model)
+    lengths = (length or Shape_i(axis)(model.owner.inputs[0]) for axis, length in enumerate(terms.type.shape))
+    count = 1 if source.op == pt.mul else prod(lengths)
 
     def total(operand: Any) -> Any:
         if is_uniform(operand):
-            return operand.dimshuffle([]) * count
+            total = operand.dimshuffle([])
+            return total * np.float64(count) if isinstance(count, int) else pt.switch(count > 0, total * count, 0)
         return operand.data.sum(dtype="float64") if isinstance(operand, Constant) else _total(node, operand, "float64")
 
     with np.errstate(all="ignore"):

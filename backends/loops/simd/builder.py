@@ -131,7 +131,7 @@ class Code:
         pointer, flag = self.pointer(address, ir.IntType(8)), ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
         function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        self.builder.call(function, [pointer, flag(0), flag(2), flag(1)])  # data, to be read, into the second cache
+        self.builder.call(function, [pointer, flag(0), flag(3), flag(1)])  # data, to be read, into the first cache
 
     def stack(self, n_bytes: Any, align: Any = CACHE_LINE) -> Int:
         with self.builder.goto_entry_block():

@@ -12,7 +12,7 @@ from pytensor.graph.basic import Constant
 from pytensor.scalar.basic import ScalarOp
 from pytensor.scalar.loop import ScalarLoop
 
-from ofg.backends.loops.ir.op_traits import PREDICATES, WITH_GRAPH, dtypes_of
+from ofg.backends.loops.ir.op_traits import PREDICATES, WITH_GRAPH, dtypes_of, Term
 from ofg.backends.loops.simd import elementary, special
 from ofg.backends.loops.simd.vectors import BOOL, MutableVector, Vector, maximum, minimum, where
 
@@ -57,6 +57,7 @@ FORMS: dict[type, VectorForm] = {
     ps.Sign: lambda x: where(abs(x) > 0, x.like(1).intrinsic("copysign", x), abs(x)),
     ps.Add: _fold(operator.add),
     ps.Mul: _fold(operator.mul),
+    Term: operator.mul,
     ps.Sub: operator.sub,
     ps.Neg: operator.neg,
     ps.Abs: abs,

@@ -226,16 +226,16 @@ class Vector:
     def lane(self, index: int) -> ir.Value:
         return self.builder.extract_element(self.value, _INT32(index))
 
-    def shuffled(self, order: Sequence[int]) -> Vector:
+    def shuffled(self, order: Sequence[int], other: Vector | None = None) -> Vector:
+        """The other's lanes are numbered after this one's."""
         mask = ir.Constant(ir.VectorType(_INT32, len(order)), list(order))
         lanes = self.lanes.on(self.lanes.code, len(order))
-        return Vector(lanes, self.builder.shuffle_vector(self.value, self.value, mask), self.dtype)
+        return Vector(lanes, self.builder.shuffle_vector(self.value, (other or self).value, mask), self.dtype)
 
     def blended(self, other: Vector, lanes: Container[int]) -> Vector:
         """With these lanes from the other."""
         width = self.lanes.width
-        mask = ir.Constant(ir.VectorType(_INT32, width), [lane + width * (lane in lanes) for lane in range(width)])
-        return Vector(self.lanes, self.builder.shuffle_vector(self.value, other.value, mask), self.dtype)
+        return self.shuffled([lane + width * (lane in lanes) for lane in range(width)], other)
 
     def halves(self) -> tuple[Vector, Vector]:
         order = range(self.lanes.width)
