@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 
 import ofg
 from benchmarks.models import gradient, prepared, warm_up
+from benchmarks.ordinary_models import given
 from benchmarks.results import row
 from benchmarks.timing import race
 from ofg.distributions import Censored, define_family
@@ -19,7 +20,7 @@ def predictor(n):
     """A generator, the true linear predictor on three covariates, and the model's."""
     rng = np.random.default_rng(0)
     X, slopes = rng.normal(size=(n, 3)), np.array([0.3, -0.2, 0.1])
-    return rng, 1 + X @ slopes, pm.Normal("intercept", 1, 1) + X @ pm.Normal("slopes", slopes, 1)
+    return rng, 1 + X @ slopes, pm.Normal("intercept", 1, 1) + given(X) @ pm.Normal("slopes", slopes, 1)
 
 
 def shape(median):
@@ -29,7 +30,7 @@ def shape(median):
 def censored(rng, dist, draws):
     """Each row has a limit of its own, which about a third of them reach."""
     upper = rng.permutation(np.quantile(draws, rng.uniform(0.35, 0.98, len(draws)), method="nearest"))
-    pm.Censored("y", dist, upper=upper, observed=np.minimum(draws, upper))
+    pm.Censored("y", dist, upper=given(upper), observed=given(np.minimum(draws, upper)))
 
 
 def weibull(n):
@@ -60,19 +61,19 @@ def student_t(n):
 
 def truncated_normal(n):
     rng, true, eta = predictor(n)
-    pm.TruncatedNormal("y", eta, shape(1), lower=0, observed=abs(rng.normal(true)))
+    pm.TruncatedNormal("y", eta, shape(1), lower=0, observed=given(abs(rng.normal(true))))
 
 
 def hurdle(n):
     rng, true, eta = predictor(n)
     y = np.where(rng.random(n) < 0.3, 0, 1 + rng.poisson(np.exp(true)))
-    pm.HurdleNegativeBinomial("y", pm.Beta("psi", 2, 2), mu=pt.exp(eta), alpha=shape(4), observed=y)
+    pm.HurdleNegativeBinomial("y", pm.Beta("psi", 2, 2), mu=pt.exp(eta), alpha=shape(4), observed=given(y))
 
 
 def probit(n):
     rng, true, eta = predictor(n)
     cutpoints = pm.Normal("cutpoints", edges := np.arange(4.0) - 0.5, transform=pm.distributions.transforms.ordered)
-    pm.OrderedProbit("y", eta, cutpoints, observed=np.searchsorted(edges, rng.normal(true)), compute_p=False)
+    pm.OrderedProbit("y", eta, cutpoints, observed=given(np.searchsorted(edges, rng.normal(true))), compute_p=False)
 
 
 def late_entry(n, family=None):
@@ -83,9 +84,9 @@ def late_entry(n, family=None):
     y = np.minimum(np.exp(true) * ((entry / np.exp(true)) ** 1.5 + rng.exponential(size=n)) ** (1 / 1.5), upper)
     life = (family or pm.Weibull).dist(shape(1.5), pt.exp(eta))
     if family:
-        Censored("y", life, event=y < upper, truncation=(entry, None), observed=y)
+        Censored("y", life, event=given(y < upper), truncation=(given(entry), None), observed=given(y))
     else:
-        pm.Censored("y", pm.Truncated.dist(life, lower=entry), upper=upper, observed=y)
+        pm.Censored("y", pm.Truncated.dist(life, lower=given(entry)), upper=given(upper), observed=given(y))
 
 
 def own_weibull():

@@ -17,14 +17,15 @@ from pytensor.scalar import ScalarType
 
 from ofg.backends.loops.codegen.abi import Frame
 from ofg.backends.loops.codegen.memory import c_strides
+from ofg.backends.loops.fusion.fixed_data import plan_for_data
 from ofg.backends.loops.fusion.region import Region, fuse_regions, region_of
 from ofg.backends.loops.ir.errors import FIRST_SITE
 from ofg.backends.loops.ir.plan import Plan, Signature
 from ofg.backends.loops.planning.planner import may_be_strided
 from ofg.backends.loops.runtime.cache import Kernel
-from ofg.backends.loops.runtime.variants import Variants, last_exception
+from ofg.backends.loops.runtime.variants import SharedData, Variants, last_exception
 from ofg.backends.loops.simd.builder import CACHE_LINE, CELL, WORD, Code, Int, Integer, as_value
-from ofg.backends.loops.simd.target import host_target
+from ofg.backends.loops.simd.target import Target, host_target
 from ofg.backends.numba import lane_functions  # as a module: importing it first is what imports this one
 from ofg.backends.numba.profiling import timed
 from ofg.gradients.rewriting.inc_views import IncViews
@@ -42,6 +43,12 @@ def fuse_for_this_machine(fgraph: FunctionGraph) -> None:
     fuse_regions(fgraph, host_target().tuning)
 
 
+def variants_of(region: Region, target: Target) -> Variants:
+    has_data = not region.destroy_map and any(region.body.inputs[position].type.ndim for position in region.data)
+    data = SharedData(region.data, partial(plan_for_data, region, target.tuning)) if has_data else None
+    return Variants(partial(region.plan, target.tuning), target, data, region.n_threads)
+
+
 def _numba_type(dtype: str) -> Any:
     return numba.from_dtype(np.dtype(dtype))
 
@@ -57,8 +64,8 @@ def _compile_writes(op: IncViews, node: Apply, **kwargs: Any) -> tuple[Callable[
 @register_funcify_and_cache_key(Region)
 def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
     target = host_target()
-    plan = op.plan(target.tuning)
-    variants, table = Variants.named(plan, partial(op.plan, target.tuning), target)
+    variants, table = variants_of(op, target).named()
+    plan = variants.plan
     dispatcher = timed(variants.dispatcher, op.profiled, node) if op.profiled else variants.dispatcher
     by_lane = {signature: lane_functions.lane_function(*signature[:2]) for signature in plan.lane_calls}
 
@@ -90,7 +97,7 @@ def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..
 
     ofg_region.variants = variants  # the compiled code needs them for as long as it lives
     keys = [*(key for _, key in by_lane.values()), None if op.profiled else table]
-    kinds = [(type(output.type).__name__, may_be_strided(output)) for output in op.body.outputs]
+    kinds = [(type(output.type).__name__, output.type.dtype, may_be_strided(output)) for output in op.body.outputs]
     return ofg_region, None if None in keys else sha256(repr((keys, kinds, op.destroy_map)).encode()).hexdigest()
 
 

@@ -18,7 +18,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, second
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.type import discrete_dtypes
+from pytensor.tensor.type import TensorType, discrete_dtypes
 
 type Remake = Callable[[Apply, list[Variable]], Sequence[Variable]]
 
@@ -105,6 +105,12 @@ def has_negative_zero(data: Any) -> bool:
 
 def shapes_conflict(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
     return len(first) != len(second) or any(len({a, b} - {None}) > 1 for a, b in zip(first, second, strict=True))
+
+
+def constant_of(data: np.ndarray) -> Any:
+    """Unlike `pt.constant`, this does not copy."""
+    type_ = TensorType(data.dtype.name, data.shape)
+    return type_.constant_type(type_, data)
 
 
 def constant_key(constant: Constant) -> Hashable:

@@ -4,6 +4,9 @@ from itertools import accumulate
 
 from ofg.backends.loops.ir.plan import Plan
 
+# Beside the frame, a kernel takes a table of constants: the pool of threads or 0, and then each array's address.
+POOL, FIRST_CONSTANT = range(2)
+
 
 class Frame:
     """The cell at which each part starts.

@@ -1,6 +1,8 @@
 """What the emitters of a kernel's statements share: its integers, its memory, and the way out when it fails."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,13 +25,18 @@ from ofg.backends.loops.ir.plan import (
     SymInt,
     Window,
 )
-from ofg.backends.loops.simd.builder import Code, Int, Integer, MutableInt, dot
+from ofg.backends.loops.simd.builder import Code, Int, Integer, MutableInt, Scratch, dot
 from ofg.backends.loops.simd.target import Target
 from ofg.backends.loops.simd.vectors import Lanes
 
 
 class KernelContext:
-    def __init__(self, plan: Plan, target: Target, code: Code, frame_address: Int) -> None:
+    constants: Int  # the table, in the kernel itself
+
+    def __init__(
+        self, plan: Plan, target: Target, code: Code, frame_address: Int, outer: KernelContext | None = None
+    ) -> None:
+        """`outer` is the kernel that this function is a part of."""
         self.plan, self.code, self.frame, self.frame_address = plan, code, Frame(plan), frame_address
         self.wide = vector_lanes(code, target)
         self.single = self.wide.on(code, 1)
@@ -38,12 +45,36 @@ class KernelContext:
         self.memory = self.blocks.placed
         self.registers = Registers(plan, Lanes(code, max(target.register_bytes // 8, 4), target, is_awaited=True))
         self.nest_scratch, self.nest_scratch_size = MutableInt(code, 0), 0  # nests run one at a time, and share theirs
-        self.nest_names: dict[Any, str] = {}
-        steps = (step.action for nest in plan.nests for step in nest.steps)
-        n_functions = sum(isinstance(action, Compute) and type(action.op) in ELEMENTARY for action in steps)
-        self.calls_functions = n_functions > target.tuning.written_out_functions
+        self.nest_names: dict[Any, str] = outer.nest_names if outer else {}
+        self.nest_scratch_sizes: dict[str, int] = outer.nest_scratch_sizes if outer else {}
         self.unfilled: set[int] = set()  # the buffers that must start as an identity, until they are first touched
         self.numbers: dict[Symbol, Integer] = {}
+
+    @cached_property
+    def calls_functions(self) -> bool:
+        steps = (step.action for nest in self.plan.nests for step in nest.steps)
+        n_functions = sum(isinstance(action, Compute) and type(action.op) in ELEMENTARY for action in steps)
+        return n_functions > self.wide.target.tuning.written_out_functions
+
+    @contextmanager
+    def function(self) -> Iterator[None]:
+        """Around the body. The allocation of the scratch runs first, but is written last, when its size is known."""
+        code, builder, own = self.code, self.code.builder, MutableInt(self.code, 0)
+        allocation, body = builder.block, builder.append_basic_block("body")
+        builder.position_at_end(body)
+        code.scratch = Scratch(own.get())
+        yield
+        builder.branch(self.exit)
+
+        builder.position_at_end(allocation)
+        if n_bytes := code.scratch.size + self.nest_scratch_size:
+            # From the heap, since it grows with the operands and some threads have small stacks.
+            own.set(self.blocks.reserve("scratch", n_bytes))
+            self.nest_scratch.set(own.get() + code.scratch.size)
+        builder.branch(body)
+
+        builder.position_at_end(self.exit)
+        self.blocks.release()
 
     def number(self, number: SymInt) -> Integer:
         return number if isinstance(number, int) else self.numbers[number]

@@ -97,7 +97,9 @@ class Runs:
 
     def advance(self, position: Integer) -> None:
         """Before each vector's arithmetic."""
-        pairs = [(held, own.load(self._lanes, position)) for held, own in zip(self._indices, self._positions, strict=True)]
+        pairs = [
+            (held, own.load(self._lanes, position)) for held, own in zip(self._indices, self._positions, strict=True)
+        ]
         with self._lanes.code.when(reduce(or_, (held.get().differs(new) for held, new in pairs)).any(), likely=False):
             self.finish()
             self._start.set(position)

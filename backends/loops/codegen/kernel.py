@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from llvmlite import ir
 
 from ofg.backends.loops.codegen import integers
+from ofg.backends.loops.codegen.chunks import ChunkedLoop
 from ofg.backends.loops.codegen.context import KernelContext
 from ofg.backends.loops.codegen.routines import ROUTINES
 from ofg.backends.loops.codegen.tile_loop import TileLoopEmitter
@@ -14,6 +15,7 @@ from ofg.backends.loops.ir.plan import (
     Branch,
     Call,
     Check,
+    Chunks,
     Define,
     Loop,
     LoopNest,
@@ -27,12 +29,12 @@ from ofg.backends.loops.ir.plan import (
     walk,
 )
 from ofg.backends.loops.planning.placement import shared_slots
-from ofg.backends.loops.simd.builder import Int, Integer, MutableInt, Scratch, define_function
+from ofg.backends.loops.simd.builder import Int, Integer, MutableInt, define_function
 from ofg.backends.loops.simd.target import Target
 
 
 def emit_kernel(plan: Plan, name: str, target: Target) -> ir.Module:
-    """`name(frame, constants)` returns a status. `constants` has the address of each of the plan's."""
+    """`name(frame, constants)` returns a status. `abi.py` describes both."""
     module = ir.Module(name)
     define_function(module, name, 2, lambda code, frame, table: _Kernel(plan, target, code, frame).emit(table))
     return module
@@ -40,27 +42,13 @@ def emit_kernel(plan: Plan, name: str, target: Target) -> ir.Module:
 
 class _Kernel(KernelContext):
     def emit(self, constants: Int) -> Integer:
-        # The allocation of the scratch runs first, but is written last, when its size is known.
-        code, builder, own = self.code, self.code.builder, MutableInt(self.code, 0)
-        allocation, body = builder.block, builder.append_basic_block("body")
-        builder.position_at_end(body)
-        code.scratch = Scratch(own.get())
-        self.blocks.place_inputs(constants)
-        self._statements(self.plan.body)
-        for window, cell in zip(self.plan.results, self.frame.results, strict=True):
-            result = self.strided(window)
-            code.write(self.frame_address, cell + 1, result.address, *result.shape, *result.strides)
-        builder.branch(self.exit)
-
-        builder.position_at_end(allocation)
-        if n_bytes := code.scratch.size + self.nest_scratch_size:
-            # From the heap, since it grows with the operands and some threads have small stacks.
-            own.set(self.blocks.reserve("scratch", n_bytes))
-            self.nest_scratch.set(own.get() + code.scratch.size)
-        builder.branch(body)
-
-        builder.position_at_end(self.exit)
-        self.blocks.release()
+        self.constants = constants
+        with self.function():
+            self.blocks.place_inputs(constants)
+            self._statements(self.plan.body)
+            for window, cell in zip(self.plan.results, self.frame.results, strict=True):
+                result = self.strided(window)
+                self.code.write(self.frame_address, cell + 1, result.address, *result.shape, *result.strides)
         return self.status.get()
 
     def _statements(self, statements: Sequence[Statement]) -> None:
@@ -86,6 +74,8 @@ class _Kernel(KernelContext):
                     self._allocate(buffers, {position: slots[position] for position in buffers if position in slots})
                 case LoopNest():
                     UnrolledNest(self, statement).emit()
+                case TileLoop(_, _, Chunks() as chunks):
+                    ChunkedLoop(self, statement, chunks).emit()
                 case TileLoop():
                     TileLoopEmitter(self, statement).emit()
                 case Loop():

@@ -138,7 +138,12 @@ class NestEmitter:
                 code.ret(code.read(table, cell + 2))
 
         stride = _constant_stride(self.plan, self.nest.operands[position], lookup)
-        return code.read(table, cell) if stride is None else stride, code.read(table, cell + 1), fail_if, lookup.is_inside
+        return (
+            code.read(table, cell) if stride is None else stride,
+            code.read(table, cell + 1),
+            fail_if,
+            lookup.is_inside,
+        )
 
     def _gathers_and_scatters(
         self, segments: Sequence[Segment], n: Integer, capacity: int

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ofg.backends.loops.codegen.abi import Frame
+from ofg.backends.loops.codegen.abi import FIRST_CONSTANT, Frame
 from ofg.backends.loops.codegen.tiling import product
 from ofg.backends.loops.ir.plan import Buffer, Plan, Storage, SymInt
 from ofg.backends.loops.simd.builder import CACHE_LINE, CELL, Code, Int, Integer, as_value
@@ -75,6 +75,7 @@ class Memory:
         self._plan, self._single, self._code, self._number = plan, single, single.code, number
         self._frame, self._frame_address, self._fail_if = Frame(plan), frame_address, fail_if
         self._blocks: dict[Any, Int] = {}
+        self._constants: dict[int, Int] = {}
         self.placed: dict[int, Placed] = {}
 
     def block(self, key: Any) -> Int:
@@ -101,12 +102,16 @@ class Memory:
                 strides = [code.read(frame, cell + 1 + rank + axis) for axis in range(rank)]
                 self.placed[position] = Placed(code.read(frame, cell), strides)
             elif buffer.storage is Storage.CONSTANT:
-                self._place(position, code.read(constants, buffer.position))
+                self._constants[position] = address = code.read(constants, FIRST_CONSTANT + buffer.position)
+                if all(isinstance(length, int) for length in buffer.shape):
+                    self._place(position, address)
 
     def spell_out(self, positions: Sequence[int]) -> None:
         """Give an address to what has no allocation, such as literals and lengths, for a statement that needs it."""
         for position in positions:
             buffer = self._plan.buffers[position]
+            if buffer.storage is Storage.CONSTANT:  # whose shape may have been read since
+                self._place(position, self._constants[position])
             if buffer.storage is Storage.INDIRECT:
                 self._place(position, self._number(buffer.data[0]))
             if buffer.storage is Storage.LITERAL:

@@ -71,7 +71,7 @@ def _in_blocks(code: Code, n: Int, size: int, emit: Callable[[Int, int], None]) 
 
 
 def _totals(vectors: Sequence[Vector], step: int = 1) -> Sequence[Vector]:
-    """The sums of each vector's lanes, side by side: a transpose, in which each round of shuffles halves the vectors."""
+    """The sums of each vector's lanes, side by side: a transpose, in which each round halves the vectors."""
     if step == (width := vectors[0].lanes.width):
         return vectors
     low, high = ([(i & ~step) + own + width * bool(i & step) for i in range(width)] for own in (0, step))
@@ -150,7 +150,9 @@ def emit_products(lanes: Lanes, products: Sequence[Product], lengths: Sequence[L
             while isinstance(length, int) and width > max(length, 1):
                 width //= 2
             n_lines, stride = extents[1 - axis], strides[1 - axis]
-            with code.when(is_dense & (strides[axis] == dtype.itemsize) & (extents[axis] >= width) & (is_done.get() == 0)):
+            with code.when(
+                is_dense & (strides[axis] == dtype.itemsize) & (extents[axis] >= width) & (is_done.get() == 0)
+            ):
                 # The product that sums over tiles comes second.
                 ahead = matrix + n_lines * stride * (2 + lengths[summed].is_tiled) // 2
                 ahead = code.select(stride <= 2 * length * dtype.itemsize, ahead, along)

@@ -103,6 +103,15 @@ def _iota(single: Lanes, blocks: Any, result: Strided) -> None:
         single.code.write(result.address, i, i)
 
 
+def _nonzero(single: Lanes, blocks: Any, positions: Strided, mask: Strided) -> None:
+    """Each position is written, and kept only if it is true, so that no branch is mispredicted."""
+    code, i, n_found = single.code, MutableInt(single.code, 0), MutableInt(single.code, 0)
+    with code.while_(lambda: (n_found.get() < positions.shape[0]) & (i.get() < mask.shape[0])):
+        code.write(positions.address, n_found.get(), i.get())
+        n_found.set(n_found.get() + single.load(mask.at(i.get()), mask.dtype).as_int())
+        i.set(i.get() + 1)
+
+
 def _describe(single: Lanes, blocks: Any, cells: Strided, array: Strided) -> None:
     single.code.write(cells.address, 0, array.address, *array.shape)
 
@@ -256,5 +265,5 @@ def _lu(single: Lanes, blocks: Any, a: Strided, pivots: Strided) -> None:
                 (element(i, j) - factor * element(k, j)).store(a.at(j, i))
 
 
-for _body in (_iota, _describe, _finish_trace, _dot, _cholesky, _solve_triangular, _lu):
+for _body in (_iota, _nonzero, _describe, _finish_trace, _dot, _cholesky, _solve_triangular, _lu):
     _routine(_body)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocDiag
@@ -67,16 +67,14 @@ def _rewrite(fgraph: FunctionGraph, tuning: Tuning) -> list[Scan]:
     return left
 
 
-def arrange_work(fgraph: FunctionGraph, tuning: Tuning) -> list[Constant]:
-    """The rewrites that depend on constants and static shapes. Gives the constants whose rows were moved."""
+def arrange_work(fgraph: FunctionGraph, tuning: Tuning) -> None:
+    """The rewrites that depend on constants and static shapes."""
     separate_scatters(fgraph)
-    if moved := rearrange(fgraph, by_selections, tuning):
-        compat.merge(fgraph)
+    rearrange(fgraph, by_selections, tuning)
     unroll_short_axes(fgraph, tuning)
     remove_intermediates(fgraph)
-    moved += rearrange(fgraph, by_contents, tuning)
+    rearrange(fgraph, by_contents, tuning)
     share_quotients(fgraph)
-    return moved
 
 
 def _is_stock_call(op: Any) -> bool:

@@ -8,6 +8,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import general_toposort
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from ofg import compat
 from ofg.backends.loops.fusion.partition import Partition
@@ -20,6 +21,7 @@ from ofg.backends.loops.planning.planner import plan_region
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import copy_if_changed, replace_outputs
 from ofg.rewriting import compilation
+from ofg.rewriting.enabling import n_threads
 
 _MAX_NAMES = 6
 
@@ -30,6 +32,8 @@ class Region(compat.FinalizedOpFromGraph):
     body: Body  # the same graph, with its source lines
     came_from: Sequence[str] = ()  # the names of the ofg ops that it holds parts of
     profiled: FunctionGraph | None = None  # the function's graph, if that has a profile
+    data: Sequence[int] = ()  # the inputs that are shared variables, and that the function does not update
+    n_threads = 1
 
     def __str__(self) -> str:
         work = [node for node in self.body.nodes if not is_view(node) and not all(map(may_be_numbers, node.inputs))]
@@ -61,6 +65,8 @@ def region_of(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Region
 def fuse_regions(fgraph: FunctionGraph, tuning: Tuning) -> None:
     partition = Partition(fgraph, prepare(fgraph, tuning))
     made: dict[Variable, Variable] = {}
+    updated = {fgraph.inputs[position] for position in (fgraph.update_mapping or {}).values()}
+    data = {variable for variable in fgraph.inputs if isinstance(variable, TensorSharedVariable)} - updated
     for group in partition.groups():
         members = set(group)
         outputs = [v for node in group for v in node.outputs if not members.issuperset(partition.readers[v])]
@@ -68,6 +74,8 @@ def fuse_regions(fgraph: FunctionGraph, tuning: Tuning) -> None:
         region = region_of(inputs := [v for v in sources if not isinstance(v, Constant)], outputs)
         region.came_from = _came_from(fgraph, region.body.nodes)
         region.profiled = fgraph if getattr(fgraph, "profile", None) else None
+        region.data = [position for position, variable in enumerate(inputs) if variable in data]
+        region.n_threads = n_threads()
         made |= zip(outputs, region.make_node(*inputs).outputs, strict=True)
     if made:
         replace_outputs(fgraph, _redirected(fgraph.outputs, made), reason="ofg_loops")

@@ -8,6 +8,7 @@ from numpy.linalg import LinAlgError
 # A kernel's return value is 0, or one of these, or above 0 if a function that is called lane by lane has raised.
 MISMATCH = -99  # the arguments are not what this variant of the kernel assumes
 FIRST_SITE = -100  # and downward
+RAISED = -(2**30)  # Python has raised, in a function that the kernel called back
 
 
 class Error(NamedTuple):

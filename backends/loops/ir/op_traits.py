@@ -24,7 +24,20 @@ ELEMENTARY = {
 }
 _ON_FLOATS = {ps.TrueDiv, ps.Reciprocal, ps.Sqrt, ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.Sign, *ELEMENTARY}
 _ON_NUMBERS = {ps.Sub, ps.Neg, ps.Abs, ps.Sqr}
-_ON_ANYTHING = {ps.Add, ps.Mul, Term, ps.Identity, ps.Cast, ps.AND, ps.OR, ps.XOR, ps.Invert, ps.Maximum, ps.Minimum, ps.Clip}
+_ON_ANYTHING = {
+    ps.Add,
+    ps.Mul,
+    Term,
+    ps.Identity,
+    ps.Cast,
+    ps.AND,
+    ps.OR,
+    ps.XOR,
+    ps.Invert,
+    ps.Maximum,
+    ps.Minimum,
+    ps.Clip,
+}
 PREDICATES = {ps.LT, ps.LE, ps.GT, ps.GE, ps.EQ, ps.NEQ, ps.IsNan, ps.IsInf}
 SELECTIONS = {ps.Switch, ps.Second}
 WITH_GRAPH = {ps.Composite, ScalarLoop}

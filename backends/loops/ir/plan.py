@@ -207,9 +207,18 @@ class LoopNest:
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """How a tile loop is cut along its first dimension, for threads."""
+
+    weights: tuple[int, ...]  # of each nest, in operations on one element
+    private: tuple[tuple[int, Combine], ...]  # the buffers that each chunk reduces into a copy of
+
+
+@dataclass(frozen=True)
 class TileLoop:
     tiled: tuple[int, ...]
     nests: tuple[LoopNest, ...]
+    chunks: Chunks | None = None
 
 
 @dataclass(frozen=True)

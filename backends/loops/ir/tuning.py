@@ -35,6 +35,8 @@ class Tuning:
     constant_matrix_products: int = 40
 
     min_fixed: int = 256  # rows of constant data, or elements of shared data, from which they are prepared once
+    max_verified_row: int = 128  # bytes in a row of shared data, up to which sorting it repays checking it in each call
+    min_shared_work: int = 3_000_000  # operations in a loop, from which threads repay waking them
 
     # A later loop nest computes a value again, instead of loading it, if that takes so few cheap ops and loads.
     max_recomputed_ops: int = 3

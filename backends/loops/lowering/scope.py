@@ -53,6 +53,7 @@ class Program:
     is_usual: bool
     is_repetitive: bool  # and so compiles quicker as short loops that share their code
     overwrites_arguments: bool = False
+    in_c_order: bool = False  # whether all results must be
     has_dead_code: bool = False
     origin: tuple[Any, ...] = ()  # the node that is being translated, after those that it is inside of
     sites: dict[Site, int] = field(default_factory=dict)

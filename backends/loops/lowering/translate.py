@@ -8,6 +8,7 @@ import numpy as np
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
+from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.shape import Shape, Shape_i
 
 from ofg.backends.loops.ir.dataflow import View
@@ -82,12 +83,12 @@ def _before_numbers(nodes: Sequence[Apply]) -> set[Apply]:
     awaited, early = set[Variable](), set[Apply]()
     for node in reversed(nodes):
         is_number = not numbers.isdisjoint(node.outputs) and not isinstance(node.op, Shape | Shape_i)
-        stops_early = isinstance(node.op, Scan) and node.op.info.as_while
+        gives_a_length = isinstance(node.op, Nonzero) or (isinstance(node.op, Scan) and node.op.info.as_while)
         if is_number and all(map(may_be_numbers, node.inputs)):
             numbers.update(node.inputs)
         elif is_number:
             awaited.update(node.outputs)
-        if stops_early or not awaited.isdisjoint(node.outputs):
+        if gives_a_length or not awaited.isdisjoint(node.outputs):
             early.add(node)
             awaited.update(node.inputs)
     return early

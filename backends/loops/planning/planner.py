@@ -34,6 +34,8 @@ from ofg.backends.loops.lowering.fusible import expanded_size, is_view
 from ofg.backends.loops.lowering.readers.control import never_made
 from ofg.backends.loops.lowering.scope import MAX_OPERANDS, Program, Scope
 from ofg.backends.loops.lowering.translate import translate
+from ofg.backends.loops.planning.chunking import with_chunks
+from ofg.backends.loops.planning.generalization import generalized
 from ofg.backends.loops.planning.placement import placed
 from ofg.backends.loops.planning.row_loops import with_row_loops
 from ofg.backends.loops.planning.schedule import PendingNest, Schedule
@@ -48,14 +50,15 @@ def plan_region(
     tuning: Tuning,
     assumptions: Assumptions = Assumptions(),  # noqa: B008
     in_place: Mapping[int, Sequence[int]] | None = None,
+    in_c_order: bool = False,
 ) -> plan.Plan:
-    """`in_place` is a destroy map: each of those results is left in its argument."""
+    """`in_place` is a destroy map: each of those results is left in its argument. See also `may_be_strided`."""
     repeats = _is_repetitive(list(applys_between(inputs, outputs)))
     # A guard that failed after an argument was overwritten could not hand the call on.
-    program = Program(tuning, assumptions.is_usual and not in_place, repeats, overwrites_arguments=bool(in_place))
+    program = Program(tuning, assumptions.is_usual and not in_place, repeats, bool(in_place), in_c_order)
     scope, results, symbols = _translated(program, inputs, outputs, dict(assumptions.small), in_place or {})
     if program.has_dead_code and program.is_usual:  # it may have been an assumption that made a check fail
-        return plan_region(inputs, outputs, tuning, assumptions._replace(is_usual=False), in_place)
+        return plan_region(inputs, outputs, tuning, assumptions._replace(is_usual=False), in_place, in_c_order)
 
     planner = _Planner(program, results)
     body = planner.statements(scope.blocks)
@@ -72,12 +75,13 @@ def plan_region(
         sites=tuple(program.sites),
     )
     parameters, draft = parameters_of(draft, scope.sizes, symbols), with_row_loops(draft, tuning, scope.sizes.symbol)
-    return replace(
+    draft = replace(
         draft,
         buffers=placed(draft),
         lane_calls=tuple(dict.fromkeys(signature for nest in draft.nests for signature in nest.lane_calls)),
         parameters=parameters,
     )
+    return generalized(with_chunks(draft, tuning), tuning, scope.sizes.symbol)
 
 
 def may_be_strided(output: Variable) -> bool:
@@ -141,7 +145,8 @@ def _results(
         repeats = any(not axis.moves and scope.sizes.canonical(axis.length) != 1 for axis in value.axes)
         # A small part of an array is copied, so that the rest can be freed.
         is_part = value != View.of(value.array) and scope.is_small(value.shape)
-        is_usable = not repeats and not is_part and (may_be_strided(output) or scope.is_contiguous(value))
+        is_free = may_be_strided(output) and not scope.program.in_c_order
+        is_usable = not repeats and not is_part and (is_free or scope.is_contiguous(value))
         if value != homes.get(position) and not (is_own and is_usable):
             value = scope.fresh(value)
         taken.add(value.array)
@@ -274,7 +279,7 @@ class _NestBuilder:
         return plan.Lookup(self._operand(index), _moves(axis, self._block), length, site, is_inside, has_runs)
 
     def _operand(self, access: Access) -> int:
-        block, whole = self._block, self._planner.window(access.view, self._block).operand
+        whole = self._planner.window(access.view, self._block).operand
         moves = {dim.root: own for own, dim in zip(whole.along, access.dims, strict=True) if dim}
         lookups = tuple(self._lookup(*lookup) for lookup in access.lookups)
         operand = replace(whole, along=tuple(moves.get(dim, ()) for dim in self._dims), lookups=lookups)

@@ -165,7 +165,11 @@ def _scatter_of_quotient(fgraph: FunctionGraph, node: Apply) -> list[Variable] |
 def _separate_scatters(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
     writes = list(zip(node.op.paths, operands_by_write(node.op.paths, node.inputs[1:]), strict=True))
     scatters = [(value, steps[0][1][0]) for path, (value, steps) in writes if path == (Scatter(),)]
-    others = [(path, [value, *(v for _, own in steps for v in own)]) for path, (value, steps) in writes if path != (Scatter(),)]
+    others = [
+        (path, [value, *(v for _, own in steps for v in own)])
+        for path, (value, steps) in writes
+        if path != (Scatter(),)
+    ]
     if not scatters or any(value.type.dtype != node.inputs[0].type.dtype for value, _ in scatters):
         return None
     total: Any = node.inputs[0]

@@ -72,7 +72,9 @@ def _indexed(node: Apply) -> Signature:
     """Reading, and writing, with any slices and indices."""
     entries, op = list(index_entries(node)), node.op
     entries += [slice(None)] * (_rank(node.inputs[0]) - len(entries))
-    base: list[Hashable] = [axis if isinstance(e, slice) and e == slice(None) else None for axis, e in enumerate(entries)]
+    base: list[Hashable] = [
+        axis if isinstance(e, slice) and e == slice(None) else None for axis, e in enumerate(entries)
+    ]
     part = [label for label, entry in zip(base, entries, strict=True) if isinstance(entry, slice)]
     indices: Sequence[Variable] = node.inputs[1 + isinstance(op, IncSubtensor | AdvancedIncSubtensor) :]
     own: list[Hashable] = []

@@ -20,13 +20,14 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape_i
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
+from ofg import compat
 from ofg.backends.loops.ir.op_traits import weight_of
+from ofg.backends.loops.ir.row_orders import in_runs, n_runs, row_classes
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import LOOKUPS, REDUCTIONS, accumulator_of
 from ofg.backends.loops.rewriting.column_rules import FOLDS, added
-from ofg.backends.loops.ir.row_orders import in_runs, n_runs, row_classes
 from ofg.backends.loops.rewriting.row_spaces import RowSpace, Use, closed_spaces
-from ofg.graph.rebuilding import copy_if_changed, core_op, rebuild_node, replace_outputs
+from ofg.graph.rebuilding import constant_of, copy_if_changed, core_op, rebuild_node, replace_outputs
 
 _MAX_PARTS = 8  # each is a copy of the code
 _CHANGE_COST = 2  # of a scatter, where a gather costs 1
@@ -57,7 +58,9 @@ def by_selections(space: RowSpace, tuning: Tuning) -> Layout | None:
     times, size = np.bincount(taken, minlength=space.n_rows), sum(weight_of(core_op(n), tuning) for n in space.uses)
     parts = [part for part in [*selections.values(), np.flatnonzero(times == 0)] if part.size]
     is_data = bool(space.sources) or times.min() == 1
-    return Layout(parts) if is_data and times.max() == 1 and size * (len(parts) - 1) <= tuning.max_unrolled_ops else None
+    return (
+        Layout(parts) if is_data and times.max() == 1 and size * (len(parts) - 1) <= tuning.max_unrolled_ops else None
+    )
 
 
 def by_contents(space: RowSpace, tuning: Tuning) -> Layout | None:
@@ -87,7 +90,9 @@ def _columns(space: RowSpace) -> Iterator[np.ndarray]:
 
 def _index_positions(node: Apply, use: Use) -> list[int]:
     first = 1 + isinstance(node.op, AdvancedIncSubtensor)
-    return [i for i in use.inputs if i >= first and node.inputs[i].type.ndim == 1] if isinstance(node.op, LOOKUPS) else []
+    return (
+        [i for i in use.inputs if i >= first and node.inputs[i].type.ndim == 1] if isinstance(node.op, LOOKUPS) else []
+    )
 
 
 def _best_runs(space: RowSpace, rows: np.ndarray, lanes: int) -> np.ndarray | None:
@@ -122,10 +127,9 @@ def choose(fgraph: FunctionGraph, chooser: Chooser, tuning: Tuning) -> list[tupl
     return chosen
 
 
-def rearrange(fgraph: FunctionGraph, chooser: Chooser, tuning: Tuning) -> list[Constant]:
-    """Gives the constants whose rows were moved."""
+def rearrange(fgraph: FunctionGraph, chooser: Chooser, tuning: Tuning) -> None:
     if not (chosen := choose(fgraph, chooser, tuning)):
-        return []
+        return
     whole = dict[Variable, Variable]()
     spaces = {node: moved for pair in chosen for moved in [_Moved(*pair)] for node in moved.space.uses}
     for node in fgraph.toposort():
@@ -133,7 +137,7 @@ def rearrange(fgraph: FunctionGraph, chooser: Chooser, tuning: Tuning) -> list[C
         made = spaces[node].remake(node, inputs) if node in spaces else copy_if_changed(node, inputs)
         whole |= {old: old.type.filter_variable(new) for old, new in zip(node.outputs, made, strict=False)}
     replace_outputs(fgraph, [whole.get(output, output) for output in fgraph.outputs], reason="ofg_rows")
-    return [constant for space, _ in chosen for constant, _ in space.sources]
+    compat.merge(fgraph)
 
 
 class _Moved:
@@ -156,7 +160,7 @@ class _Moved:
     def _operands(self, node: Apply, position: int) -> Sequence[Any]:
         if not isinstance(variable := node.inputs[position], Constant):
             return self._parts[variable]
-        return [_constant(data) for data in self._taken(variable.data, self.space.uses[node].inputs[position])]
+        return [constant_of(data) for data in self._taken(variable.data, self.space.uses[node].inputs[position])]
 
     def remake(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         """Gives the outputs, unless they have the rows."""
@@ -191,7 +195,7 @@ class _Moved:
         if self._layout.counts is None:
             return terms
         counts = self._counts.setdefault(dtype, self._layout.counts.astype(dtype))
-        return terms.astype(dtype) * _constant(counts.reshape([-1 if i == axis else 1 for i in range(terms.ndim)]))
+        return terms.astype(dtype) * constant_of(counts.reshape([-1 if i == axis else 1 for i in range(terms.ndim)]))
 
     def _reduce(self, node: Apply, use: Use, copies: Sequence[list[Any]]) -> Variable:
         op, dtype = node.op, node.outputs[0].type.dtype
@@ -210,9 +214,3 @@ class _Moved:
         totals = [rebuild_node(node, operands)[0] for operands in copies]
         combine = REDUCTIONS.get(type(op), "max" if dtype == "bool" else "add")
         return totals[0] if isinstance(op, Shape_i) else reduce(FOLDS[combine], totals).astype(dtype)
-
-
-def _constant(data: np.ndarray) -> Any:
-    """Unlike `pt.constant`, this does not copy."""
-    type_ = pt.TensorType(data.dtype.name, data.shape)
-    return type_.constant_type(type_, data)

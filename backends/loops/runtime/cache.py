@@ -23,7 +23,7 @@ from pytensor.link.numba.cache import NUMBA_CACHE_PATH
 from ofg.backends.loops.codegen import blas
 from ofg.backends.loops.codegen.kernel import emit_kernel
 from ofg.backends.loops.ir.plan import Call, Plan
-from ofg.backends.loops.simd.builder import WORD
+from ofg.backends.loops.simd.builder import WORD, define_function
 from ofg.backends.loops.simd.target import Target
 
 
@@ -96,8 +96,14 @@ def _link_blas() -> None:
         llvm.add_symbol(blas.PREFIX + kind + routine, address)
 
 
-def versioned(name: str, target: Target) -> str:
-    return f"{name}_{sha256(repr((_version(_SOURCES), target)).encode()).hexdigest()}"
+def load_function(stem: str, n_parameters: int, define: Callable[..., Any], target: Target) -> Kernel:
+    """A function of words that is the same for every plan."""
+
+    def emit() -> ir.Module:
+        define_function(module := ir.Module(name), name, n_parameters, define)
+        return module
+
+    return load(name := f"{stem}_{sha256(repr((_version(_SOURCES), target)).encode()).hexdigest()}", emit, target)
 
 
 @global_compiler_lock

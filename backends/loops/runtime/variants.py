@@ -7,30 +7,34 @@ a call tries one after another. Python is entered only to compile the next varia
 
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from hashlib import sha256
-from typing import Any
+from itertools import count
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from ofg.backends.loops.codegen.abi import Frame
-from ofg.backends.loops.ir.errors import FIRST_SITE, MISMATCH
+from ofg.backends.loops.ir.errors import FIRST_SITE, MISMATCH, RAISED
 from ofg.backends.loops.ir.plan import Assumptions, Parameter, Plan
-from ofg.backends.loops.runtime.cache import kernel_name, load, load_kernel, versioned
-from ofg.backends.loops.simd.builder import Code, Int, Integer, MutableInt, define_function
+from ofg.backends.loops.runtime import threads
+from ofg.backends.loops.runtime.cache import Kernel, kernel_name, load_function, load_kernel
+from ofg.backends.loops.runtime.data_guard import DataGuard, Variant
+from ofg.backends.loops.simd.builder import Code, Int, Integer, MutableInt
 from ofg.backends.loops.simd.target import Target
 
 MAX_SPECIALIZED = 8  # after which further lengths get a kernel that serves all
-_N_SLOTS = MAX_SPECIALIZED + 2
+_N_SLOTS = MAX_SPECIALIZED + 3
 _WORD = ctypes.c_int64
 _CALLBACK = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
 
+_ON_TWO_WORDS = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)
 _exceptions: dict[int, Callable[[], BaseException]] = {}  # by thread. Numba asks twice, and a traceback holds arrays.
 _tables: dict[str, Any] = {}  # by symbol. Code that Numba has linked may refer to one for good.
 _named: WeakValueDictionary[str, Variants] = WeakValueDictionary()
@@ -41,10 +45,6 @@ def last_exception() -> BaseException:
     return _exceptions.get(threading.get_ident(), lambda: RuntimeError("A kernel has failed in another thread."))()
 
 
-def _digests(plan: Plan) -> list[bytes]:
-    return [sha256(data.reshape(-1).view("uint8").data).digest() for data in plan.constants]
-
-
 def _dispatch(code: Code, table: Int, frame: Int) -> Integer:
     """A table has a callback, and then for each slot the addresses of a kernel and of its constants."""
     slot, status = MutableInt(code, 0), MutableInt(code, MISMATCH)
@@ -53,7 +53,7 @@ def _dispatch(code: Code, table: Int, frame: Int) -> Integer:
         with code.when(code.read(table, cell) == 0, likely=False):
             has_failed = code.call_address(code.read(table), frame, slot.get(), MISMATCH) != 0
             with code.when(has_failed):
-                code.ret(FIRST_SITE)
+                code.ret(RAISED)
         code.builder.fence("acquire")
         status.set(code.call_address(code.read(table, cell), frame, code.read(table, cell + 1)))
         slot.set(slot.get() + 1)
@@ -62,83 +62,122 @@ def _dispatch(code: Code, table: Int, frame: Int) -> Integer:
     return status.get()
 
 
+class SharedData(NamedTuple):
+    positions: Sequence[int]  # among the arguments
+    planner: Callable[[Mapping[int, np.ndarray], Assumptions], tuple[Plan, Sequence[int]] | None]
+
+
+def _kept(function: Callable[..., object], *arguments: Any) -> int:
+    """A status. What the function raises cannot cross the machine code."""
+    try:
+        function(*arguments)
+    except BaseException as error:
+        _exceptions[threading.get_ident()] = partial(lambda error: error, error)
+        return RAISED
+    return 0
+
+
 class Variants:
     """`dispatcher(address, frame)` runs the kernel. A status of `FIRST_SITE` or below is for `last_exception`."""
 
-    def __init__(self, planner: Callable[[Assumptions], Plan], target: Target, plan: Plan | None = None) -> None:
-        self.plan, self._planner, self._target = plan or planner(Assumptions()), planner, target
+    def __init__(
+        self, planner: Callable[[Assumptions], Plan], target: Target, data: SharedData | None = None, n_threads: int = 1
+    ) -> None:
+        self.plan, self._planner, self._target = planner(Assumptions()), planner, target
         self.compiled: dict[Assumptions, Plan] = {}
         self._constants: list[Any] = []
-        self._callback = _CALLBACK(self._serve)
+        self._callback, self._n_threads = _CALLBACK(self._serve), n_threads
+        self._pool = _ON_TWO_WORDS(partial(_kept, threads.share, n_threads)) if n_threads > 1 else 0
+        renew = _ON_TWO_WORDS(partial(_kept, self._renew, data))
+        self.guard = data and DataGuard(renew, Frame(self.plan).arguments, target)  # which takes the first slot
         self._attach((_WORD * (1 + 2 * _N_SLOTS))())
-
-        def emit() -> ir.Module:
-            define_function(module := ir.Module(name), name, 2, _dispatch)
-            return module
-
-        self.dispatcher = load(name := versioned("ofg_dispatch", target), emit, target)
+        self.dispatcher = load_function("ofg_dispatch", 2, _dispatch, target)
 
     def _attach(self, table: Any) -> None:
-        table[:] = [ctypes.cast(self._callback, ctypes.c_void_p).value, *[0] * (2 * _N_SLOTS)]
+        first = [self.guard.kernel.address, ctypes.addressof(self.guard.state)] if self.guard else [0, 0]
+        table[:] = [ctypes.cast(self._callback, ctypes.c_void_p).value, *first, *[0] * (2 * _N_SLOTS - 2)]
         self._table, self.address = table, ctypes.addressof(table)
 
-    @classmethod
+    @cached_property
+    def _code(self) -> Hashable:
+        return kernel_name(self.plan, self._target), self.plan.sites, self._n_threads
+
+    def _is_like(self, other: Variants) -> bool:
+        """An exception's class may have been defined anew, or a large constant written to."""
+        pairs = zip(self.plan.constants, other.plan.constants, strict=False)
+        is_same_code = not (self.guard or other.guard) and self._code == other._code
+        return is_same_code and all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs)
+
     @global_compiler_lock
-    def named(cls, plan: Plan, planner: Callable[[Assumptions], Plan], target: Target) -> tuple[Variants, str]:
-        """With a symbol for their table, which is the same in each process. It lasts as long as they are kept."""
-        contents = _digests(plan)
-        name = "ofg_table_" + sha256(repr((kernel_name(plan, target), plan.sites, contents)).encode()).hexdigest()
-        # An exception's class may have been defined anew, or a large constant written to.
-        while (variants := _named.get(name)) and (variants.plan.sites, _digests(variants.plan)) != (
-            plan.sites,
-            contents,
-        ):
-            name += "_"
-        if variants is None:
-            variants = _named[name] = cls(planner, target, plan)
-            variants._attach(_tables.setdefault(name, variants._table))
-            llvm.add_symbol(name, variants.address)
-            if not plan.parameters:  # now, so that processes that fork from this one need not
-                variants._compile(Assumptions())
+    def named(self) -> tuple[Variants, str]:
+        """These or their like, with a symbol for their table that lasts as long as they are kept.
+
+        It is the first that is free for such a frame, whatever the kernel. So Numba's cache has its caller already.
+        """
+        frame = self.plan.arguments, [len(window.shape) for window in self.plan.results], len(self.plan.lane_calls)
+        names = (f"{self.dispatcher.name}_{sha256(repr(frame).encode()).hexdigest()}_{i}" for i in count())
+        name = next(name for name in names if name not in _named or self._is_like(_named[name]))
+        if (variants := _named.setdefault(name, self)) is self:
+            self._attach(_tables.setdefault(name, self._table))
+            llvm.add_symbol(name, self.address)
+            if not self.plan.parameters and not self.guard:  # now, so that processes that fork from this one need not
+                self._compile(Assumptions())
         return variants, name
 
     def _serve(self, frame: int, slot: int, status: int) -> int:
-        cells = (_WORD * Frame(self.plan).size).from_address(frame)
-        if status != MISMATCH:
+        cells, slot = (_WORD * Frame(self.plan).size).from_address(frame), slot - bool(self.guard)
+        if status == MISMATCH:
+            return _kept(self._compile_for, cells, slot)
+        if status != RAISED:
             site = list(self.compiled.values())[slot].sites[FIRST_SITE - status]
             _exceptions[threading.get_ident()] = partial(site.exception, *cells[Frame.COMPARED : Frame.COMPARED + 2])
-            return 1
-        try:
-            with global_compiler_lock:
-                if slot == len(self.compiled):  # or another thread has got there first
-                    self._compile(self._assumptions(cells))
-        except BaseException as error:  # which cannot cross the machine code
-            _exceptions[threading.get_ident()] = partial(lambda error: error, error)
-            return 1
-        return 0
+        return 1
 
-    def _assumptions(self, cells: Any) -> Assumptions:
-        """For a call that no variant has accepted."""
-        starts, limit = Frame(self.plan).arguments, self._target.tuning.specialized_length
+    @global_compiler_lock
+    def _compile_for(self, cells: Any, slot: int) -> None:
+        if slot == len(self.compiled):  # or another thread has got there first
+            assumptions = self._assumptions(cells, self.plan.parameters if slot < MAX_SPECIALIZED else ())
+            self._compile(assumptions._replace(is_usual=assumptions not in self.compiled))
 
+    @global_compiler_lock
+    def _renew(self, shared: SharedData, frame: int, stale: int) -> None:
+        cells = (_WORD * Frame(self.plan).size).from_address(frame)
+        data = {position: self._argument(cells, position) for position in shared.positions}
+
+        def prepare() -> Variant | None:
+            parameters = [parameter for parameter in self.plan.parameters if parameter.position not in data]
+            if (prepared := shared.planner(data, self._assumptions(cells, parameters))) is None:
+                return None
+            return Variant(*self._load(prepared[0]), prepared[1])
+
+        assert self.guard
+        self.guard.renew(stale, data, prepare)
+
+    def _argument(self, cells: Any, position: int) -> np.ndarray:
+        """A view of the caller's memory."""
+        (dtype, rank), start = self.plan.arguments[position], Frame(self.plan).arguments[position]
+        address, *numbers = cells[start : start + 1 + 2 * rank]
+        layout = {"shape": tuple(numbers[:rank]), "strides": tuple(numbers[rank:]), "typestr": np.dtype(dtype).str}
+        return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (address, True), "version": 3}))
+
+    def _assumptions(self, cells: Any, parameters: Sequence[Parameter]) -> Assumptions:
         def value(parameter: Parameter) -> int | None:
-            start, dtype = starts[parameter.position], np.dtype(self.plan.arguments[parameter.position][0])
-            if parameter.axis is None:
-                number = int(np.frombuffer(ctypes.string_at(cells[start], dtype.itemsize), dtype)[0])
-            else:
-                number = cells[start + 1 + parameter.axis]
-            return number if 0 <= number <= limit else None
+            array = self._argument(cells, parameter.position)
+            number = int(array) if parameter.axis is None else array.shape[parameter.axis]
+            return number if 0 <= number <= self._target.tuning.specialized_length else None
 
-        parameters = self.plan.parameters if len(self.compiled) < MAX_SPECIALIZED else ()
-        usual = Assumptions(tuple((parameter, value(parameter)) for parameter in parameters))
-        return usual._replace(is_usual=usual not in self.compiled)
+        return Assumptions(tuple((parameter, value(parameter)) for parameter in parameters))
+
+    def _load(self, plan: Plan) -> tuple[Plan, Kernel, Any]:
+        """With its table of constants. All variants have one frame."""
+        plan = replace(plan, lane_calls=self.plan.lane_calls)
+        words = [ctypes.cast(self._pool, ctypes.c_void_p).value or 0, *(data.ctypes.data for data in plan.constants)]
+        return plan, load_kernel(plan, self._target), (_WORD * len(words))(*words)
 
     def _compile(self, assumptions: Assumptions) -> None:
-        plan = self.plan
-        if assumptions != Assumptions():  # all variants have one frame
-            plan = replace(self._planner(assumptions), lane_calls=plan.lane_calls)
-        kernel, slot = load_kernel(plan, self._target), len(self.compiled)
-        self._constants.append((_WORD * len(plan.constants))(*(data.ctypes.data for data in plan.constants)))
+        plan, kernel, constants = self._load(self.plan if assumptions == Assumptions() else self._planner(assumptions))
+        cell = 1 + 2 * (bool(self.guard) + len(self.compiled))
+        self._constants.append(constants)
         self.compiled[assumptions] = plan
-        self._table[2 + 2 * slot] = ctypes.addressof(self._constants[-1])
-        self._table[1 + 2 * slot] = kernel.address
+        self._table[cell + 1] = ctypes.addressof(constants)
+        self._table[cell] = kernel.address

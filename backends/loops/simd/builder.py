@@ -127,6 +127,10 @@ class Code:
         for offset, number in enumerate(numbers):
             self.builder.store(as_value(number), self.pointer(table + (cell + offset) * CELL, WORD))
 
+    def add_atomically(self, address: Integer, term: Integer) -> Int:
+        """Gives what the word was before."""
+        return Int(self.builder, self.builder.atomic_rmw("add", self.pointer(address, WORD), as_value(term), "seq_cst"))
+
     def prefetch(self, address: Integer) -> None:
         pointer, flag = self.pointer(address, ir.IntType(8)), ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])

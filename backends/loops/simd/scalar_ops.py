@@ -12,7 +12,7 @@ from pytensor.graph.basic import Constant
 from pytensor.scalar.basic import ScalarOp
 from pytensor.scalar.loop import ScalarLoop
 
-from ofg.backends.loops.ir.op_traits import PREDICATES, WITH_GRAPH, dtypes_of, Term
+from ofg.backends.loops.ir.op_traits import PREDICATES, WITH_GRAPH, Term, dtypes_of
 from ofg.backends.loops.simd import elementary, special
 from ofg.backends.loops.simd.vectors import BOOL, MutableVector, Vector, maximum, minimum, where
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply
+from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -70,6 +71,14 @@ def _subtensor(scope: Scope, node: Apply, x: View, *operands: View) -> View:
 @reads(AdvancedSubtensor)
 def _gather(scope: Scope, node: Apply, x: View, *operands: View) -> View:
     return scope.compute(ps.identity, x.dtype, _lookup(scope, x, unflatten_index_variables(operands, node.op.idx_list)))
+
+
+@reads(Nonzero)
+def _nonzero(scope: Scope, node: Apply, x: View) -> View:
+    mask = scope.cast(x, "bool")
+    positions = scope.assembled("int64", [scope.number(scope.reduce(mask, [0], "add", "int64"))])
+    scope.call("nonzero", [positions], [mask])
+    return positions
 
 
 def _summand(scope: Scope, base: View, contiguous: bool = False) -> View:
