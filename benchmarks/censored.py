@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 
 import ofg
 from benchmarks.models import gradient, prepared, warm_up
+from benchmarks.ordinary_models import given
 from benchmarks.results import row
 from benchmarks.timing import race
 from ofg.distributions import CensoredMixture
@@ -33,7 +34,7 @@ def normal(likelihood, n, k=3):
     rng, centres = np.random.default_rng(0), np.linspace(-2, 2, k)
     y = rng.normal(rng.choice(centres, n), 0.7).clip(-2.5, 2.3)
     parameters = pm.Normal("mu", centres, 0.5), pm.HalfNormal("sigma", shape=k)
-    likelihood(pm.Dirichlet("w", np.ones(k)), pm.Normal.dist, parameters, y, lower=-2.5, upper=2.3)
+    likelihood(pm.Dirichlet("w", np.ones(k)), pm.Normal.dist, parameters, given(y), lower=-2.5, upper=2.3)
 
 
 def experts(likelihood, n):
@@ -41,8 +42,9 @@ def experts(likelihood, n):
     X, lower, upper = rng.normal(size=(n, 4)), rng.uniform(-3, -1, n), rng.uniform(1, 3, n)
     y = rng.normal(X[:, 0] * rng.choice([-1, 0, 1], n), 1).clip(lower, upper)
     slopes, gates = (pm.Normal(name, rng.normal(0, 0.3, (4, 3))) for name in ("slopes", "gates"))
+    X, lower, upper = given(X), given(lower), given(upper)
     parameters = X @ slopes, pm.HalfNormal("sigma", shape=3)
-    likelihood(pt.special.softmax(X @ gates, -1), pm.Normal.dist, parameters, y, lower=lower, upper=upper)
+    likelihood(pt.special.softmax(X @ gates, -1), pm.Normal.dist, parameters, given(y), lower=lower, upper=upper)
 
 
 def lifetimes(likelihood, n, family):
@@ -50,7 +52,7 @@ def lifetimes(likelihood, n, family):
     upper = rng.uniform(1, 6, n)
     y = np.minimum(np.where(rng.random(n) < 0.5, 4 * rng.weibull(0.8, n), 3 * rng.weibull(2.5, n)), upper)
     parameters = pm.LogNormal("shape", np.log([0.8, 2.5]), 0.3), pm.LogNormal("scale", np.log([4, 3]), 0.3)
-    likelihood(pm.Dirichlet("w", np.ones(2)), family, parameters, y, upper=upper)
+    likelihood(pm.Dirichlet("w", np.ones(2)), family, parameters, given(y), upper=given(upper))
 
 
 CASES = {

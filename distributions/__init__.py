@@ -5,6 +5,7 @@ from ofg.distributions.censored_mixture import Censored, CensoredMixture
 from ofg.distributions.derived import hazard, membership, survival, uncensored
 from ofg.distributions.lifetimes import GeneralizedGamma, Gompertz, LogLogistic
 from ofg.distributions.user_families import define_family
+from ofg.import_hook import import_after as _import_after
 
 __all__ = [
     "Censored",
@@ -18,3 +19,5 @@ __all__ = [
     "survival",
     "uncensored",
 ]
+
+_import_after("nutpie.compile_pymc", f"{__name__}.nutpie_data")

@@ -28,6 +28,7 @@ from ofg.backends.loops.simd.builder import CACHE_LINE, CELL, WORD, Code, Int, I
 from ofg.backends.loops.simd.target import Target, host_target
 from ofg.backends.numba import lane_functions  # as a module: importing it first is what imports this one
 from ofg.backends.numba.profiling import timed
+from ofg.backends.numba.results import Result
 from ofg.gradients.rewriting.inc_views import IncViews
 from ofg.graph.rebuilding import placeholder
 
@@ -75,6 +76,8 @@ def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..
         if isinstance(output.type, ScalarType):
             return _numba_type(output.type.dtype)
         layout = "A" if may_be_strided(output) and output.type.ndim else "C"
+        if position in op.returned and output.type.ndim < 2 and layout == "C":
+            return Result(_numba_type(output.type.dtype), output.type.ndim)
         return numba.types.Array(_numba_type(output.type.dtype), output.type.ndim, layout)
 
     @numba.extending.intrinsic
@@ -98,7 +101,9 @@ def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..
     ofg_region.variants = variants  # the compiled code needs them for as long as it lives
     keys = [*(key for _, key in by_lane.values()), None if op.profiled else table]
     kinds = [(type(output.type).__name__, output.type.dtype, may_be_strided(output)) for output in op.body.outputs]
-    return ofg_region, None if None in keys else sha256(repr((keys, kinds, op.destroy_map)).encode()).hexdigest()
+    return ofg_region, None if None in keys else sha256(
+        repr((keys, kinds, op.destroy_map, op.returned)).encode()
+    ).hexdigest()
 
 
 class _Call:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ofg.backends.loops.codegen.reductions import across_lanes
+from ofg.backends.loops.codegen.registers import power_of_two
 from ofg.backends.loops.codegen.tiling import OperandTable
 from ofg.backends.loops.ir.plan import Product
 from ofg.backends.loops.simd.builder import CACHE_LINE, Code, Int, Integer, MutableInt
@@ -40,7 +41,8 @@ class _Tile:
     stride: Int
     along: Int
     across: Int
-    ahead: MutableInt
+    ahead: MutableInt  # where to fetch from
+    is_moving: Int  # 0 if there is nothing to fetch
 
     def load(self, line: Integer, position: Integer) -> Vector:
         return self.lanes.load(self.address + line * self.stride + position * self.dtype.itemsize, self.dtype)
@@ -50,7 +52,7 @@ class _Tile:
         n_bytes, start = n_vectors * self.lanes.width * self.dtype.itemsize // 2, self.ahead.get()
         for offset in range(0, n_bytes, CACHE_LINE):
             self.lanes.code.prefetch(start + offset)
-        self.ahead.set(start + n_bytes)
+        self.ahead.set(start + n_bytes * self.is_moving)
 
     @property
     def whole(self) -> Integer:
@@ -136,30 +138,35 @@ def _axpys(tile: _Tile) -> None:
     block([*(rest + i * width for i in range(n_last - 1)), tile.length - width], tile.is_new())
 
 
+def _call(body: Callable[[_Tile], None], lanes: Lanes, dtype: np.dtype, known: int | None, *words: Integer) -> None:
+    def define(code: Code, *parameters: Int) -> None:
+        address, n_lines, length, stride, along, across, ahead, is_moving = parameters
+        here, start = lanes.on(code, lanes.width), MutableInt(code, ahead)
+        body(_Tile(here, dtype, address, n_lines, known or length, stride, along, across, start, is_moving))
+
+    lanes.code.call_shared(f"{body.__name__[1:]}_{dtype.name}_{known}", define, *words)
+
+
 def emit_products(lanes: Lanes, products: Sequence[Product], lengths: Sequence[Length], table: Int) -> None:
-    code, rows = lanes.code, OperandTable(lanes.code, table, 2)
+    code, rows, single = lanes.code, OperandTable(lanes.code, table, 2), lanes.on(lanes.code, 1)
     for product in products:
         dtype, kept, summed = np.dtype(product.dtype), product.kept, 1 - product.kept
         matrix, vector, result = (code.read(rows.row(i)) for i in (product.matrix, product.vector, product.result))
         extents, strides, is_done = rows.extents(), rows.strides(product.matrix), MutableInt(code, 0)
         vector_step, result_step = rows.strides(product.vector)[summed], rows.strides(product.result)[kept]
         is_dense = (vector_step == dtype.itemsize) & (result_step == dtype.itemsize)
+        is_first = product is next(other for other in products if other.matrix == product.matrix)
         for body, axis, along, across in [(_dots, summed, vector, result), (_axpys, kept, result, vector)]:
-            length = lengths[axis].known or extents[axis]
-            width = min(lanes.target.register_bytes // dtype.itemsize, _MAX_SUMS)
-            while isinstance(length, int) and width > max(length, 1):
-                width //= 2
-            n_lines, stride = extents[1 - axis], strides[1 - axis]
-            with code.when(
-                is_dense & (strides[axis] == dtype.itemsize) & (extents[axis] >= width) & (is_done.get() == 0)
-            ):
+            known, width = lengths[axis].known, min(lanes.target.register_bytes // dtype.itemsize, _MAX_SUMS)
+            width = min(width, power_of_two((known or width) + 1) // 2)
+            length, n_lines, stride = extents[axis], extents[1 - axis], strides[1 - axis]
+            with code.when(is_dense & (strides[axis] == dtype.itemsize) & (length >= width) & (is_done.get() == 0)):
                 # The product that sums over tiles comes second.
                 ahead = matrix + n_lines * stride * (2 + lengths[summed].is_tiled) // 2
-                ahead = code.select(stride <= 2 * length * dtype.itemsize, ahead, along)
-                parts = matrix, n_lines, length, stride, along, across, MutableInt(code, ahead)
-                body(_Tile(lanes.on(code, width), dtype, *parts))
+                is_moving = code.select(stride <= 2 * length * dtype.itemsize, int(is_first), 0)
+                words = matrix, n_lines, length, stride, along, across, ahead, is_moving
+                _call(body, lanes.on(code, width), dtype, known, *words)
                 is_done.set(1)
-        single = lanes.on(code, 1)
         with code.when(is_done.get() == 0), code.loop(extents[kept]) as i:
             total = MutableVector(single.load(target := result + i * result_step, dtype))
             with code.loop(extents[summed]) as j:

@@ -12,7 +12,6 @@ from pytensor.tensor.basic import Alloc, AllocEmpty
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from ofg import compat
 from ofg.backends.loops.fusion.preparation import arrange_work
 from ofg.backends.loops.fusion.region import Region
 from ofg.backends.loops.ir.op_traits import CHEAP, WITH_GRAPH
@@ -20,9 +19,11 @@ from ofg.backends.loops.ir.plan import Assumptions, Plan
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import inner_graphs, is_view
 from ofg.backends.loops.planning.planner import plan_region
+from ofg.backends.loops.rewriting.literals import simplify
 from ofg.backends.loops.rewriting.rows import by_contents, by_selections, choose
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import constant_of, copy_node, core_op, placeholder
+from ofg.sealed import sealed_arrays
 
 _MAX_FOLDED = 2**22  # elements, of a result that is larger than its operands
 _MAX_SLOW = 2**17  # elements, of one that PyTensor computes in a Python loop
@@ -31,6 +32,7 @@ _MAX_SLOW = 2**17  # elements, of one that PyTensor computes in a Python loop
 class Prepared(NamedTuple):
     plan: Plan
     fixed: Sequence[int]  # the arguments whose contents it assumes. Of the other data it assumes only the shapes.
+    sealed: Mapping[int, np.ndarray]  # the owners of those that cannot change
 
 
 class _WouldRaise(Exception):
@@ -40,20 +42,27 @@ class _WouldRaise(Exception):
 def plan_for_data(
     region: Region, tuning: Tuning, data: Mapping[int, np.ndarray], assumptions: Assumptions
 ) -> Prepared | None:
-    """None if that would spare no work. Each array that is fixed costs a pass, to see that it has not changed."""
+    """None if that would spare no work. Unless it is sealed, each fixed array costs a pass, to see if it changed."""
     eligible = {position for position, array in data.items() if _can_be_fixed(array, tuning)}
     if not any(data[position].ndim for position in eligible):
         return None
+    owners = sealed_arrays()
+    sealed = {i: owners[address] for i in eligible if (address := data[i].ctypes.data) in owners}
     try:
-        trial = _Folded(region.body, data, eligible)
-        fixed = trial.worked_on | _rearranged(trial, data, tuning) | {i for i in eligible if not data[i].ndim}
+        fixed = {position for position in eligible if position in sealed or not data[position].ndim}
+        if fixed != eligible:
+            trial = _Folded(region.body, data, eligible, tuning)
+            fixed |= trial.worked_on | _rearranged(trial, data, tuning)
         if not any(data[position].ndim for position in fixed):
             return None
-        graph = _Folded(region.body, {i: np.copy(a) if i in fixed else a for i, a in data.items()}, fixed).graph
+        own = {i: np.copy(array) if i in fixed and i not in sealed else array for i, array in data.items()}
+        graph = _Folded(region.body, own, fixed, tuning).graph
     except _WouldRaise:
         return None
     arrange_work(graph, tuning)
-    return Prepared(plan_region(graph.inputs, graph.outputs, tuning, assumptions, in_c_order=True), sorted(fixed))
+    return Prepared(
+        plan_region(graph.inputs, graph.outputs, tuning, assumptions, in_c_order=True), sorted(fixed), sealed
+    )
 
 
 def _can_be_fixed(array: np.ndarray, tuning: Tuning) -> bool:
@@ -74,7 +83,8 @@ def _rearranged(trial: _Folded, data: Mapping[int, np.ndarray], tuning: Tuning) 
 class _Folded:
     """The body with the data's shapes, and with whatever depends only on the fixed data worked out."""
 
-    def __init__(self, body: Body, data: Mapping[int, np.ndarray], fixed: set[int]) -> None:
+    def __init__(self, body: Body, data: Mapping[int, np.ndarray], fixed: set[int], tuning: Tuning) -> None:
+        self._tuning = tuning
         self._values = dict[Variable, Any]()
         self._roots = dict[Variable, frozenset[int]]()  # the fixed arguments that each value comes from
         self.worked_on = set[int]()
@@ -82,7 +92,7 @@ class _Folded:
         given = [constant_of(data[i]) if i in fixed else variable for i, variable in enumerate(inputs)]
         self._roots |= {given[position]: frozenset([position]) for position in fixed}
         self.graph = FunctionGraph(inputs, body.bind(given, self._remake), clone=False)
-        compat.merge(self.graph)
+        simplify(self.graph)
 
     def _value(self, variable: Variable) -> Any:
         return variable.data if isinstance(variable, Constant) else self._values[variable]
@@ -115,7 +125,8 @@ class _Folded:
         with np.errstate(all="ignore"):
             node.op.perform(node, list(map(self._value, node.inputs)), cells)
         roots = frozenset[int]().union(*(self._roots.get(variable, ()) for variable in node.inputs))
-        self.worked_on |= set() if is_view(node) else roots
+        is_work = not is_view(node) and max(map(_size, node.inputs), default=0) >= self._tuning.min_fixed
+        self.worked_on |= roots if is_work else set()
         outputs = []
         for output, (value,) in zip(node.outputs, cells, strict=True):
             if isinstance(node.op, Alloc):  # which a kernel need not store

@@ -33,6 +33,7 @@ class Region(compat.FinalizedOpFromGraph):
     came_from: Sequence[str] = ()  # the names of the ofg ops that it holds parts of
     profiled: FunctionGraph | None = None  # the function's graph, if that has a profile
     data: Sequence[int] = ()  # the inputs that are shared variables, and that the function does not update
+    returned: Sequence[int] = ()  # the outputs that the function returns, and that nothing else in it reads
     n_threads = 1
 
     def __str__(self) -> str:
@@ -65,6 +66,7 @@ def region_of(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Region
 def fuse_regions(fgraph: FunctionGraph, tuning: Tuning) -> None:
     partition = Partition(fgraph, prepare(fgraph, tuning))
     made: dict[Variable, Variable] = {}
+    returned = {v for v in fgraph.outputs if fgraph.outputs.count(v) == 1} if compilation.is_outermost(fgraph) else ()
     updated = {fgraph.inputs[position] for position in (fgraph.update_mapping or {}).values()}
     data = {variable for variable in fgraph.inputs if isinstance(variable, TensorSharedVariable)} - updated
     for group in partition.groups():
@@ -75,6 +77,9 @@ def fuse_regions(fgraph: FunctionGraph, tuning: Tuning) -> None:
         region.came_from = _came_from(fgraph, region.body.nodes)
         region.profiled = fgraph if getattr(fgraph, "profile", None) else None
         region.data = [position for position, variable in enumerate(inputs) if variable in data]
+        region.returned = [
+            i for i, v in enumerate(outputs) if v in returned and set(partition.readers[v]) <= {None, *group}
+        ]
         region.n_threads = n_threads()
         made |= zip(outputs, region.make_node(*inputs).outputs, strict=True)
     if made:

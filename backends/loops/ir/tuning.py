@@ -33,6 +33,7 @@ class Tuning:
     matrix_products: int = 24
     constant_vector_products: int = 8
     constant_matrix_products: int = 40
+    max_shared_vectors: int = 6  # up to which a larger matrix's products with each share its tiles
 
     min_fixed: int = 256  # rows of constant data, or elements of shared data, from which they are prepared once
     max_verified_row: int = 128  # bytes in a row of shared data, up to which sorting it repays checking it in each call

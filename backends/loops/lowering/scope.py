@@ -1,7 +1,7 @@
 """Build a region's dataflow: arrays and the work on them, in the region itself, a loop's body or a branch."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -74,6 +74,7 @@ class Scope:
         self.owned: set[Array] = set()  # which may be overwritten once nothing else needs them
         self.uses = Counter[Any]()  # of each array, that are still to come
         self.clients: Mapping[Any, Sequence[Any]] = {}  # of each variable in the current graph, with None for an output
+        self.paired: Container[Any] = ()  # its products whose matrix another has too
         self.until: SymInt = 0
         self.is_dead = False
         self._stage = 0

@@ -13,6 +13,7 @@ from pytensor.tensor.shape import Shape, Shape_i
 
 from ofg.backends.loops.ir.dataflow import View
 from ofg.backends.loops.lowering.fusible import MAX_NUMBERS, WRITES, is_literal, kind_of, may_be_numbers, number_inputs
+from ofg.backends.loops.lowering.paired_products import paired_products
 from ofg.backends.loops.lowering.scope import Scope
 
 # From a scope, a node and a view of each input, to a view of each output.
@@ -51,16 +52,18 @@ def translate(
         return [views[variable] for variable in variables]
 
     bind(inputs, given)
-    early, around, outer_clients = _before_numbers(nodes), scope.program.origin, scope.clients
+    early, paired = _before_numbers(nodes), paired_products(nodes, max_vectors=1)
+    around, outer = scope.program.origin, (scope.clients, scope.paired)
     for position, node in enumerate(sorted(nodes, key=lambda node: node not in early)):
         if scope.block.work and position == len(early) > 0:
             scope.barrier()
         scope.make_room()
-        scope.program.origin, scope.clients, operands = (*around, node), clients, viewed(node.inputs)
+        scope.program.origin, scope.clients, scope.paired = (*around, node), clients, paired
+        operands = viewed(node.inputs)
         made = READERS[kind_of(node.op)](scope, node, *operands)
         bind(node.outputs, made if isinstance(made, list) else [made])
         scope.uses.subtract(view and view.array for view in operands)
-    scope.program.origin, scope.clients, results = around, outer_clients, viewed(outputs)
+    scope.program.origin, (scope.clients, scope.paired), results = around, outer, viewed(outputs)
     scope.uses.subtract(view.array for view in results)
     return results
 

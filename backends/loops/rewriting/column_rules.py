@@ -301,6 +301,21 @@ def _product(node: Apply, widths: Widths, tuning: Tuning) -> Rule | None:
     return Rule(contract, 3 * n_rows * n_columns, mixes=True)
 
 
+def by_vectors(node: Apply, position: int, tuning: Tuning) -> Rule | None:
+    """A product of the matrix at this position with a few vectors, as one for each, which tiles can take."""
+    matrix, thin, axis = node.inputs[position], node.inputs[1 - position], 1 - position
+    count, lengths = node.outputs[0].type.shape[axis], matrix.type.shape
+    if count == 1 or (None not in lengths and max(lengths) < tuning.min_fixed):
+        return None
+
+    def build(graph: Unrolled) -> list[Columns]:
+        whole, vectors = graph.whole(matrix), (pt.expand_dims(part, axis) for part in graph.parts(thin, axis, count))
+        products = (Dot()(*((whole, vector) if axis else (vector, whole))) for vector in vectors)
+        return [Columns(axis, [product.squeeze(axis) for product in products])]
+
+    return Rule(build, 2 * count, mixes=True)
+
+
 def _combinations(axis: int, tall: Variable, small: Variable, width: int, dtype: str, graph: Unrolled) -> list[Columns]:
     parts, results = graph.parts(tall, axis, width), []
     factors = with_length(graph.whole(small), 1 - axis, width).astype(dtype)

@@ -2,6 +2,7 @@
 
 - Rows that are only read through selections, as by status, are split by those, and need no gather or scatter.
 - Rows that are alike are computed once, and counted.
+- Rows that sum series are sorted by value.
 - Rows that look up groups are put in runs, which `codegen/gather_scatter.py` takes as segments.
 """
 
@@ -15,17 +16,18 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Shape_i
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
-from ofg import compat
 from ofg.backends.loops.ir.op_traits import weight_of
 from ofg.backends.loops.ir.row_orders import in_runs, n_runs, row_classes
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import LOOKUPS, REDUCTIONS, accumulator_of
 from ofg.backends.loops.rewriting.column_rules import FOLDS, added
+from ofg.backends.loops.rewriting.literals import simplify
 from ofg.backends.loops.rewriting.row_spaces import RowSpace, Use, closed_spaces
 from ofg.graph.rebuilding import constant_of, copy_if_changed, core_op, rebuild_node, replace_outputs
 
@@ -72,7 +74,16 @@ def by_contents(space: RowSpace, tuning: Tuning) -> Layout | None:
         _, rows, counts = np.unique(classes, return_index=True, return_counts=True)
     if (order := _best_runs(space, rows, tuning.run_lanes)) is not None:
         return Layout([rows[order]], None if counts is None else counts[order])
-    return None if counts is None else Layout([rows], counts)
+    return _by_value(space) if counts is None else Layout([rows], counts)
+
+
+def _by_value(space: RowSpace) -> Layout | None:
+    """In order of an observed value, the lanes of a vector tend to need as many steps of a series."""
+    if not any(isinstance(core_op(node), ScalarLoop) for node in space.uses):
+        return None
+    columns = (constant.data.ravel() for constant, _ in space.sources if constant.data.size == space.n_rows)
+    column = next((c for c in columns if c.dtype.kind == "f" and np.isfinite(c).all() and c.min() < c.max()), None)
+    return None if column is None or (np.diff(column) >= 0).all() else Layout([np.argsort(column, kind="stable")])
 
 
 def _can_count(space: RowSpace) -> bool:
@@ -137,7 +148,7 @@ def rearrange(fgraph: FunctionGraph, chooser: Chooser, tuning: Tuning) -> None:
         made = spaces[node].remake(node, inputs) if node in spaces else copy_if_changed(node, inputs)
         whole |= {old: old.type.filter_variable(new) for old, new in zip(node.outputs, made, strict=False)}
     replace_outputs(fgraph, [whole.get(output, output) for output in fgraph.outputs], reason="ofg_rows")
-    compat.merge(fgraph)
+    simplify(fgraph)
 
 
 class _Moved:

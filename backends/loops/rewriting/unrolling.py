@@ -15,7 +15,8 @@ from pytensor.tensor.math import Dot
 from ofg.backends.loops.ir.op_traits import weight_of
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.lowering.fusible import REDUCTIONS
-from ofg.backends.loops.rewriting.column_rules import Rule, Widths, rule_for
+from ofg.backends.loops.lowering.paired_products import paired_products
+from ofg.backends.loops.rewriting.column_rules import Rule, Widths, by_vectors, rule_for
 from ofg.backends.loops.rewriting.columns import Unrolled, short_axis
 from ofg.graph.rebuilding import copy_if_changed, core_op, replace_outputs
 
@@ -24,6 +25,8 @@ def unroll_short_axes(fgraph: FunctionGraph, tuning: Tuning) -> None:
     nodes = fgraph.toposort()
     widths = _widths(nodes)
     rules = {node: rule for node in nodes if (rule := rule_for(node, widths, tuning))}
+    paired = paired_products(nodes, tuning.max_shared_vectors).items()
+    rules |= {node: rule for node, i in paired if node not in rules and (rule := by_vectors(node, i, tuning))}
     pieces = ({node: rules[node] for node in piece} for piece in _pieces(rules, tuning))
     chosen = {node for piece in pieces if _pays(piece, tuning) for node in piece}
     if not chosen:

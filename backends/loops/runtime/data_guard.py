@@ -27,7 +27,7 @@ _WORD = ctypes.c_int64
 # The guard's state, which it has in place of a kernel's constants
 _CALLBACK, _FINGERPRINT, _KEY, _RECORD, _N_USERS = range(5)
 # A record. Each condition that follows has: an argument's cell, how many of the cells after that must match, how many
-# bytes to hash, and the address of those cells' values and of the fingerprint.
+# bytes to hash, an address at which they need no hashing, and the address of those cells' values and the fingerprint.
 _KERNEL, _CONSTANTS, _N_CALLS, _MOST_CALLS, _N_CONDITIONS, _CONDITIONS = range(6)
 
 
@@ -37,6 +37,7 @@ class Variant:
     kernel: Kernel
     constants: Any  # as words
     fixed: Sequence[int]  # the arguments whose contents it assumes
+    sealed: Mapping[int, np.ndarray]  # those that cannot change, kept so that nothing else gets their addresses
 
 
 def _holds(code: Code, frame: Int, state: Int, record: Int) -> Int:
@@ -46,10 +47,10 @@ def _holds(code: Code, frame: Int, state: Int, record: Int) -> Int:
         with code.loop(n_words) as i:
             n_misses.set(n_misses.get() | code.read(first, i) - code.read(second, i))
 
-    with code.loop(4 * code.read(record, _N_CONDITIONS), 4) as start:
-        cell, n_cells, n_bytes, expected = (code.read(record, _CONDITIONS + start + i) for i in range(4))
+    with code.loop(5 * code.read(record, _N_CONDITIONS), 5) as start:
+        cell, n_cells, n_bytes, sealed, expected = (code.read(record, _CONDITIONS + start + i) for i in range(5))
         compare(frame + (cell + 1) * CELL, expected, n_cells)
-        with code.when((n_misses.get() == 0) & (n_bytes > 0)):
+        with code.when((n_misses.get() == 0) & (n_bytes > 0) & (code.read(frame, cell) != sealed)):
             code.call_address(
                 code.read(state, _FINGERPRINT), code.read(frame, cell), n_bytes, code.read(state, _KEY), digest
             )
@@ -106,7 +107,8 @@ class DataGuard:
             is_fixed = variant is not None and position in variant.fixed
             numbers = [*array.shape, *array.strides * is_fixed]
             expected.append(cells := (_WORD * (len(numbers) + fingerprints.N_WORDS))(*numbers))
-            words += [self._cells[position], len(numbers), array.nbytes * is_fixed, ctypes.addressof(cells)]
+            sealed = array.ctypes.data if variant and position in variant.sealed else 0
+            words += [self._cells[position], len(numbers), array.nbytes * is_fixed, sealed, ctypes.addressof(cells)]
             if is_fixed:
                 digest = ctypes.addressof(cells) + len(numbers) * CELL
                 self._fingerprint(array.ctypes.data, array.nbytes, fingerprints.KEY, digest)

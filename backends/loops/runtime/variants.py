@@ -21,6 +21,7 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from ofg.backends.loops.codegen.abi import Frame
+from ofg.backends.loops.fusion.fixed_data import Prepared
 from ofg.backends.loops.ir.errors import FIRST_SITE, MISMATCH, RAISED
 from ofg.backends.loops.ir.plan import Assumptions, Parameter, Plan
 from ofg.backends.loops.runtime import threads
@@ -64,7 +65,7 @@ def _dispatch(code: Code, table: Int, frame: Int) -> Integer:
 
 class SharedData(NamedTuple):
     positions: Sequence[int]  # among the arguments
-    planner: Callable[[Mapping[int, np.ndarray], Assumptions], tuple[Plan, Sequence[int]] | None]
+    planner: Callable[[Mapping[int, np.ndarray], Assumptions], Prepared | None]
 
 
 def _kept(function: Callable[..., object], *arguments: Any) -> int:
@@ -148,7 +149,7 @@ class Variants:
             parameters = [parameter for parameter in self.plan.parameters if parameter.position not in data]
             if (prepared := shared.planner(data, self._assumptions(cells, parameters))) is None:
                 return None
-            return Variant(*self._load(prepared[0]), prepared[1])
+            return Variant(*self._load(prepared.plan), prepared.fixed, prepared.sealed)
 
         assert self.guard
         self.guard.renew(stale, data, prepare)

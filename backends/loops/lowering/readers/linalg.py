@@ -1,12 +1,10 @@
 """Products, factorizations and solves, from four routines that work in place. What fails gives NaN, as stock's does."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph.basic import Apply, Constant
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.graph.basic import Apply
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.decomposition.lu import LUFactor, PivotToPermutations
 from pytensor.tensor.linalg.inverse import MatrixInverse
@@ -30,7 +28,7 @@ def _dot(scope: Scope, node: Apply, a: View, b: View) -> View:
     (m, k), (_, n), dtype = a.shape, b.shape, node.outputs[0].type.dtype
     scope.sizes.require_equal(k, b.shape[0], errors.FACTORS)
     is_inner, is_outer = scope.size([m, n]) == 1, scope.size([k]) == 1
-    if not (is_inner or is_outer or scope.is_small([m, k, n])) and _shares_its_matrix(scope, node, a, b):
+    if not (is_inner or is_outer or scope.is_small([m, k, n])) and node in scope.paired:
         return (
             _by_vector(scope, a, b) if scope.size([n]) == 1 else transposed(_by_vector(scope, *map(transposed, (b, a))))
         )
@@ -41,26 +39,6 @@ def _dot(scope: Scope, node: Apply, a: View, b: View) -> View:
     terms = scope.compute(ps.mul, dtype, views.repeated(a, [m, k, n], (0, 1)), views.repeated(b, [m, k, n], (1, 2)))
     total = "float64" if "float" in dtype and is_inner else dtype
     return scope.cast(scope.reduce(terms, [1], "max" if dtype == "bool" else "add", total), dtype)
-
-
-def _shares_its_matrix(scope: Scope, node: Apply, a: View, b: View) -> bool:
-    """Whether a matrix is multiplied by a vector here, and by another from its other side, as in a gradient."""
-    if not (side := _matrix_side(node)) or {a.dtype, b.dtype} not in ({"float64"}, {"float32"}):
-        return False
-    products = {other for readers in scope.clients.values() for other in readers if other and isinstance(other.op, Dot)}
-    return (side[0], 1 - side[1]) in map(_matrix_side, products)
-
-
-def _matrix_side(node: Apply) -> tuple[Hashable, int] | None:
-    """For a product with a vector: what identifies the matrix, and which of its axes is summed over."""
-    if not any(is_vector := node.outputs[0].type.broadcastable):
-        return None
-    matrix, axis = (node.inputs[0], 1) if is_vector[1] else (node.inputs[1], 0)
-    if isinstance(matrix, Constant):
-        strides = matrix.data.strides
-        return (matrix.data.ctypes.data, *sorted(strides)), axis ^ (strides[0] < strides[1])
-    is_turned = isinstance(matrix.owner_op, DimShuffle) and matrix.owner.op.new_order == (1, 0)
-    return (matrix.owner.inputs[0], 1 - axis) if is_turned else (matrix, axis)
 
 
 def _by_vector(scope: Scope, matrix: View, column: View) -> View:
