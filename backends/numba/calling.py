@@ -65,8 +65,8 @@ def _compile_writes(op: IncViews, node: Apply, **kwargs: Any) -> tuple[Callable[
 @register_funcify_and_cache_key(Region)
 def _compile_region(op: Region, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str | None]:
     target = host_target()
-    variants, table = variants_of(op, target).named()
-    plan = variants.plan
+    own = variants_of(op, target)
+    plan, (variants, table) = own.plan, own.named()  # a kernel that is shared may call other functions lane by lane
     dispatcher = timed(variants.dispatcher, op.profiled, node) if op.profiled else variants.dispatcher
     by_lane = {signature: lane_functions.lane_function(*signature[:2]) for signature in plan.lane_calls}
 
