@@ -102,6 +102,7 @@ WORK = {
     **dict.fromkeys(["max_columns", "max_unrolled_ops", "function_ops"], MIXTURES),
     "vector_products": [regression(width, 1, is_constant=False) for width in (2, 4)],
     "constant_vector_products": [regression(width, 1, is_constant=True) for width in (6, 12, 16)],
+    "max_shared_vectors": [regression(24, n_classes, is_constant=False) for n_classes in (4, 6, 10)],
     "matrix_products": [regression(*sizes, is_constant=False) for sizes in PRODUCTS],
     "constant_matrix_products": [regression(*sizes, is_constant=True) for sizes in PRODUCTS],
 }

@@ -95,6 +95,8 @@ class NestEmitter:
         n_buffers = sum(not operand.is_uniform for operand in nest.operands)
         self.tuning = lanes.target.tuning
         is_flat = len(nest.dims) == 1 and all(lookup.is_inside for _, lookup in self.cells.lookups)
+        # Stores that may overlap go through buffers, which should stay in the first cache.
+        is_flat &= len({nest.operands[store.operand].buffer for store in nest.stores}) == len(nest.stores)
         longest = self.tuning.max_flat_segment if is_flat else self.tuning.max_segment
         self.segment_length = min(max(self.tuning.buffered // max(n_buffers, 1) & -64, 64), longest)
 
