@@ -14,6 +14,8 @@ from benchmarks import results
 
 SECTIONS = [
     "models",
+    "regressions",
+    "held_out_models",
     "censored",
     "survival",
     "kernels",

@@ -7,7 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import ofg
-from benchmarks.models import gradient, prepared, warm_up
+from benchmarks.models import SIZES, gradient, prepared, warm_up
 from benchmarks.ordinary_models import given
 from benchmarks.results import row
 from benchmarks.timing import race
@@ -122,7 +122,6 @@ def measure(name):
         families = {"The same, as `Censored`": pm.Weibull, "The same, by `define_family`": own_weibull()}
         spellings |= {title: partial(late_entry, family=family) for title, family in families.items()}
         entries |= {title: partial(start, title) for title in families}
-    sizes = {"small": 200, "usual": 30_000, "large": 300_000}
-    inputs = {size: {key: prepared(partial(add, n)) for key, add in spellings.items()} for size, n in sizes.items()}
+    inputs = {size: {key: prepared(partial(add, n)) for key, add in spellings.items()} for size, n in SIZES.items()}
     figures = race(entries | {"Stock": partial(start, None)}, inputs, tolerance=1e-6)
     return [row(entry, "PyMC, one family", figures, entry, ["Stock"]) for entry in entries]

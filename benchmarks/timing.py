@@ -47,7 +47,7 @@ def race(contenders, inputs, tolerance=1e-9, prepare=lambda: None):
         workers, expected, cached = {}, {}, _cached()
         for name, start in contenders.items():
             ask = workers[name] = stack.enter_context(_worker(_Contender(start, inputs), prepare))
-            for size in SIZES:
+            for size in filter(inputs.__contains__, SIZES):
                 figures[name].start[size], results = ask("start", size)
                 for got, wanted in zip(results, expected.setdefault(size, results), strict=True):
                     allowed = tolerance * np.abs(wanted).max(initial=0)

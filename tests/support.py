@@ -59,6 +59,13 @@ def plan_for_host(region):
     return region.plan(host_target().tuning)
 
 
+def variants_in(function):
+    """Those that a function of one region calls."""
+    wrappers = (getattr(value, "py_func", None) for value in function.vm.jit_fn.py_func.__globals__["jitable_func"].py_func.__globals__.values())
+    (variants,) = (w.__globals__["jitable_func"].variants for w in wrappers if w and hasattr(w.__globals__.get("jitable_func"), "variants"))
+    return variants
+
+
 def fused(formula, *inputs):
     """The formula as an op, compiled for Numba, which must have given it a region."""
     compiled = compile_graph(inputs, ofg.op(formula)(*inputs), "NUMBA")

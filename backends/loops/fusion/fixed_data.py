@@ -10,6 +10,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, AllocEmpty
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from ofg.backends.loops.fusion.preparation import arrange_work
@@ -88,7 +89,8 @@ class _Folded:
         self._values = dict[Variable, Any]()
         self._roots = dict[Variable, frozenset[int]]()  # the fixed arguments that each value comes from
         self.worked_on = set[int]()
-        inputs = [_shaped(v, data[i].shape) if i in data else placeholder(v) for i, v in enumerate(body.inputs)]
+        live = data.keys() - fixed
+        inputs = [_shaped(v, data[i].shape) if i in live else placeholder(v) for i, v in enumerate(body.inputs)]
         given = [constant_of(data[i]) if i in fixed else variable for i, variable in enumerate(inputs)]
         self._roots |= {given[position]: frozenset([position]) for position in fixed}
         self.graph = FunctionGraph(inputs, body.bind(given, self._remake), clone=False)
@@ -125,7 +127,9 @@ class _Folded:
         with np.errstate(all="ignore"):
             node.op.perform(node, list(map(self._value, node.inputs)), cells)
         roots = frozenset[int]().union(*(self._roots.get(variable, ()) for variable in node.inputs))
-        is_work = not is_view(node) and max(map(_size, node.inputs), default=0) >= self._tuning.min_fixed
+        # A product with a vector takes one pass over its matrix, as checking that would.
+        is_free = is_view(node) or (isinstance(node.op, Dot) and 1 in node.outputs[0].type.shape)
+        is_work = not is_free and max(map(_size, node.inputs), default=0) >= self._tuning.min_fixed
         self.worked_on |= roots if is_work else set()
         outputs = []
         for output, (value,) in zip(node.outputs, cells, strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults are where timings crossed on a Zen 1 processor, with AVX2."""
+    """The defaults are where timings crossed on a Zen 3 processor, with AVX2."""
 
     # Unrolling small loop nests. The limits on ops count each element.
     always_unrolled: int = 8  # elements
@@ -30,10 +30,10 @@ class Tuning:
     function_ops: int = 8  # what an elementary function counts for
     # Multiplications in one row of a float64 product, up to which it beats BLAS. Only a constant needs no packing.
     vector_products: int = 0
-    matrix_products: int = 24
+    matrix_products: int = 96
     constant_vector_products: int = 8
-    constant_matrix_products: int = 40
-    max_shared_vectors: int = 6  # up to which a larger matrix's products with each share its tiles
+    constant_matrix_products: int = 96
+    max_shared_vectors: int = 12  # up to which a larger matrix's products with each share its tiles
 
     min_fixed: int = 256  # rows of constant data, or elements of shared data, from which they are prepared once
     max_verified_row: int = 128  # bytes in a row of shared data, up to which sorting it repays checking it in each call
@@ -54,7 +54,7 @@ class Tuning:
     # independent ones to stay busy. The counts are powers of two, and a vector is at most 256 bytes.
     registers: int = 2
     flat_registers: int = 2  # in a one-dimensional nest, which has no short rows to waste lanes on
-    short_body: int = 16  # steps, up to which a body has registers to spare
+    short_body: int = 64  # steps, up to which a body has registers to spare
     short_body_registers: int = 4
     run_lanes: int = 8  # in a nest whose indices come in runs, whatever its dtypes
 
@@ -77,6 +77,7 @@ TUNINGS = {
         constant_matrix_products=80,
         long_axis=16,
         flat_registers=4,
+        short_body=16,
         short_body_registers=2,
         run_lanes=16,
     ),

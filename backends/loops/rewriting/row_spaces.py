@@ -15,7 +15,7 @@ from pytensor.tensor.basic import Alloc, Join, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Prod
-from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.shape import Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
 
 from ofg.backends.loops.lowering.fusible import REDUCTIONS, index_entries, refusal
@@ -63,7 +63,7 @@ def _joined(node: Apply) -> Signature:
     return [labels] * (1 if isinstance(node.op, Split) else len(node.inputs)), labels
 
 
-def _alloc(node: Apply) -> Signature:
+def _shaped(node: Apply) -> Signature:
     labels = [axis if isinstance(length, Constant) else None for axis, length in enumerate(node.inputs[1:])]
     return [_trailing(labels, node.inputs[0])], labels
 
@@ -100,7 +100,7 @@ _SIGNATURES: dict[type, Callable[[Apply], Signature]] = {
     Dot: lambda node: (["ij", "jk"], "ik"),
     Shape_i: lambda node: ([range(_rank(node.inputs[0]))], []),
     CheckAndRaise: lambda node: ([labels := range(_rank(node.outputs[0]))], labels),
-    Alloc: _alloc,
+    **dict.fromkeys([Alloc, SpecifyShape], _shaped),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys([Join, Split], _joined),
     **dict.fromkeys([Subtensor, IncSubtensor, AdvancedSubtensor, AdvancedIncSubtensor], _indexed),

@@ -19,7 +19,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Dot, Sum
-from pytensor.tensor.shape import Shape_i
+from pytensor.tensor.shape import Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedIncSubtensor
 
 from ofg.backends.loops.ir.op_traits import weight_of
@@ -185,7 +185,7 @@ class _Moved:
             return self._select(node, copies)
         if use.output is None:
             return [self._reduce(node, use, copies)]
-        if isinstance(node.op, Alloc):
+        if isinstance(node.op, Alloc | SpecifyShape):
             for operands, rows in zip(copies, self._layout.parts, strict=True):
                 operands[1 + use.output] = pt.constant(len(rows), dtype="int64")
         self._parts |= zip(node.outputs, zip(*(rebuild_node(node, o) for o in copies), strict=True), strict=True)
