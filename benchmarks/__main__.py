@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
 import re
-import tempfile
-import warnings
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import results
+from benchmarks.setting import empty_caches
 
 SECTIONS = [
     "models",
@@ -34,12 +32,7 @@ def stored(section):
 
 
 def measure(section, pattern):
-    # The caches start empty, which must be settled before the libraries are imported.
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={cache},on_opt_error=raise"
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1", "JAX_ENABLE_X64": "1"}
-        os.environ["OMP_NUM_THREADS"] = "1"
-        warnings.simplefilter("ignore")
+    with empty_caches():
         module, cases = import_module(f"benchmarks.{section}"), stored(section)
         module.warm_up()
         for name in filter(re.compile(pattern).search, module.CASES):
@@ -53,7 +46,6 @@ def main():
     parser.add_argument("sections", nargs="*", choices=SECTIONS, help="by default, all of them")
     parser.add_argument("--only", default="", metavar="REGEX", help="run just the cases whose names match")
     options = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # one core for every contender
     OUTPUT.mkdir(parents=True, exist_ok=True)
     for section in options.sections or SECTIONS:
         process = get_context("fork").Process(target=measure, args=(section, options.only))

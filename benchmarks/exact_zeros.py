@@ -1,10 +1,9 @@
 """What the tests for exact zeros cost, at the usual size: `python -m benchmarks.exact_zeros`."""
 
-import os
-import tempfile
-import warnings
 from functools import partial
 from statistics import geometric_mean
+
+from benchmarks.setting import empty_caches
 
 
 def without_tests(start):
@@ -37,7 +36,7 @@ def cases():
 def main():
     from benchmarks import timing
 
-    ratios, timing.SIZES = {}, ["usual"]
+    ratios = {}
     for name, start, inputs in cases():
         figures = timing.race({"with": start, "without": without_tests(start)}, {"usual": inputs}, 1e-7)
         ratios[name] = figures["with"].seconds["usual"] / figures["without"].seconds["usual"]
@@ -46,8 +45,5 @@ def main():
 
 
 if __name__ == "__main__":
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ |= {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "OMP_NUM_THREADS": "1", "JAX_ENABLE_X64": "1"}
+    with empty_caches():
         main()

@@ -12,7 +12,6 @@ from benchmarks import timing
 from benchmarks.ordinary_models import IN_CONTAINERS, MODELS
 from benchmarks.results import row
 
-
 SIZES = {"small": 200, "usual": 30_000, "large": 300_000}
 
 

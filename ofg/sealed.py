@@ -1,4 +1,4 @@
-"""Arrays that nothing will write to, such as a sampler's private copies of the data. Upper layers say where they are."""
+"""Arrays that nothing will write to, such as a sampler's private copies of the data. Upper layers list them."""
 
 from collections.abc import Callable, Iterable
 

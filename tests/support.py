@@ -60,9 +60,11 @@ def plan_for_host(region):
 
 
 def variants_in(function):
-    """Those that a function of one region calls."""
-    wrappers = (getattr(value, "py_func", None) for value in function.vm.jit_fn.py_func.__globals__["jitable_func"].py_func.__globals__.values())
-    (variants,) = (w.__globals__["jitable_func"].variants for w in wrappers if w and hasattr(w.__globals__.get("jitable_func"), "variants"))
+    """Those that a function of one region calls. PyTensor wraps each node's Numba function, and the graph's."""
+    graph = function.vm.jit_fn.py_func.__globals__["jitable_func"].py_func
+    wrappers = (value.py_func for value in graph.__globals__.values() if hasattr(value, "py_func"))
+    nodes = (wrapper.__globals__.get("jitable_func") for wrapper in wrappers)
+    (variants,) = (node.variants for node in nodes if hasattr(node, "variants"))
     return variants
 
 

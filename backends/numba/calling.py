@@ -45,8 +45,7 @@ def fuse_for_this_machine(fgraph: FunctionGraph) -> None:
 
 
 def variants_of(region: Region, target: Target) -> Variants:
-    has_data = not region.destroy_map and any(region.body.inputs[position].type.ndim for position in region.data)
-    data = SharedData(region.data, partial(plan_for_data, region, target.tuning)) if has_data else None
+    data = SharedData(region.data, partial(plan_for_data, region, target.tuning)) if region.is_prepared else None
     return Variants(partial(region.plan, target.tuning), target, data, region.n_threads)
 
 

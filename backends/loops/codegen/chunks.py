@@ -6,6 +6,7 @@ So the result has the same bits on any number of threads.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,8 @@ class ChunkedLoop:
         rooms = {buffer: first.get() + offset for buffer, offset in offsets.items()}
 
         module = code.builder.module
-        chunk = define_function(module, module.get_unique_name("chunk"), 2, lambda *a: self._chunk(*a, rooms, marks))
-        worker = define_function(module, module.get_unique_name("worker"), 1, lambda *a: _take_chunks(*a, chunk))
+        chunk = define_function(module, module.get_unique_name("chunk"), 2, partial(self._chunk, rooms, marks))
+        worker = define_function(module, module.get_unique_name("worker"), 1, partial(_take_chunks, chunk))
         chunk.linkage = worker.linkage = "internal"
         job, pool = code.scratch.take((_CAPTURED + len(self._captured)) * CELL), code.read(kernel.constants, POOL)
         code.write(job, 0, 0, n_chunks, 0, *self._captured)
@@ -80,7 +81,7 @@ class ChunkedLoop:
         n_chunks = code.min(code.min(work // least, extents[self._loop.tiled[0]]), _MAX_CHUNKS)
         return code.int(code.select(work < tuning.min_shared_work, 1, code.max(n_chunks, 1)))
 
-    def _chunk(self, code: Code, job: Int, index: Int, rooms: Mapping[int, Int], marks: Mapping[int, Int]) -> Integer:
+    def _chunk(self, rooms: Mapping[int, Int], marks: Mapping[int, Int], code: Code, job: Int, index: Int) -> Integer:
         outer, buffers = self._kernel, buffers_of(self._loop)
 
         def captured(number: Integer) -> Integer:
@@ -110,7 +111,7 @@ class ChunkedLoop:
         return kernel.status.get()
 
 
-def _take_chunks(code: Code, job: Int, chunk: Any) -> None:
+def _take_chunks(chunk: Any, code: Code, job: Int) -> None:
     index = MutableInt(code, code.add_atomically(job + _NEXT * CELL, 1))
     with code.while_(lambda: (index.get() < code.read(job, _N_CHUNKS)) & (code.read(job, _STATUS) == 0)):
         with code.when((status := code.call(chunk, job, index.get())) != 0, likely=False):

@@ -67,7 +67,8 @@ class _Tile:
 
 def _in_blocks(code: Code, n: Int, size: int, emit: Callable[[Int, int], None]) -> None:
     whole = n // size * size
-    for count, start, stop in [(size, 0, whole), (1, whole, n)][: 1 + (size > 1)]:
+    ranges: list[tuple[int, Integer, Integer]] = [(size, 0, whole), (1, whole, n)]
+    for count, start, stop in ranges[: 1 + (size > 1)]:
         with code.loop(stop, count, start) as first:
             emit(first, count)
 
@@ -96,7 +97,7 @@ def _dots(tile: _Tile) -> None:
                 total.set(tile.load(first + i, position).multiply_add(factor, total.get()))
             tile.fetch(count)
         vectors = [total.get() for total in sums]
-        for i, totals in enumerate(_totals(vectors) if count > 1 else [across_lanes("add", *vectors)]):
+        for i, totals in enumerate(_totals(vectors) if count > 1 else [across_lanes("add", vectors[0])]):
             target = tile.across + (first + i * width) * size
             (totals.lanes.load(target, tile.dtype) + totals).store(target)
 

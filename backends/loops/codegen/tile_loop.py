@@ -76,7 +76,9 @@ class TileLoopEmitter:
             tuning.tile_size // code.max(self.extents[nest.dims[1 - axis]], 1) & -tuning.run_lanes, tuning.run_lanes
         )
         buffer = self._buffer(operand)
-        is_by_columns = buffer.storage is not Storage.TILE and self.kernel.strides(operand)[axis] == np.dtype(buffer.dtype).itemsize
+        is_by_columns = (
+            buffer.storage is not Storage.TILE and self.kernel.strides(operand)[axis] == np.dtype(buffer.dtype).itemsize
+        )
         block = code.select(is_by_columns, tuning.min_tall_block, by_rows)
         return {rows: block} | {dim: code.max(self.extents[dim], 1) for dim in others}
 

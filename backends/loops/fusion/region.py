@@ -43,6 +43,11 @@ class Region(compat.FinalizedOpFromGraph):
         parts = [self.came_from, list(dict.fromkeys(map(op_name, work)))]
         return f"Region{{{': '.join(_listed(names) for names in parts if names)}}}"
 
+    @property
+    def is_prepared(self) -> bool:
+        """Whether it is planned again for the contents of its shared data."""
+        return not self.destroy_map and any(self.body.inputs[position].type.ndim for position in self.data)
+
     def plan(self, tuning: Tuning, assumptions: Assumptions = Assumptions()) -> Plan:  # noqa: B008
         return plan_region(self.body.inputs, self.body.outputs, tuning, assumptions, self.destroy_map)
 
@@ -67,7 +72,8 @@ def fuse_regions(fgraph: FunctionGraph, tuning: Tuning) -> None:
     partition = Partition(fgraph, prepare(fgraph, tuning))
     made: dict[Variable, Variable] = {}
     returned = {v for v in fgraph.outputs if fgraph.outputs.count(v) == 1} if compilation.is_outermost(fgraph) else ()
-    updated = {fgraph.inputs[position] for position in (fgraph.update_mapping or {}).values()}
+    updates: Any = fgraph.update_mapping or {}
+    updated = {fgraph.inputs[position] for position in updates.values()}
     data = {variable for variable in fgraph.inputs if isinstance(variable, TensorSharedVariable)} - updated
     for group in partition.groups():
         members = set(group)

@@ -51,6 +51,8 @@ def _region(op: Region, tuning: Tuning) -> Iterator[str]:
     yield f"  temporary arrays: {_counted(f'{len(b.shape)}-d {b.dtype}' for b in temporaries) or 'none'}"
     if plan.parameters:
         yield f"  compiled when it is called, for its steps' lengths of {tuning.specialized_length} or less"
+    if op.is_prepared:
+        yield "  planned again when it is called, if work on its shared data can be done once"
     if by_lane := [type(scalar_op).__name__ for scalar_op, *_ in plan.lane_calls]:
         yield f"  called lane by lane, for want of a vector form: {_counted(by_lane)}"
 

@@ -310,7 +310,7 @@ def by_vectors(node: Apply, position: int, tuning: Tuning) -> Rule | None:
 
     def build(graph: Unrolled) -> list[Columns]:
         whole, vectors = graph.whole(matrix), (pt.expand_dims(part, axis) for part in graph.parts(thin, axis, count))
-        products = (Dot()(*((whole, vector) if axis else (vector, whole))) for vector in vectors)
+        products: Any = (Dot()(*((whole, vector) if axis else (vector, whole))) for vector in vectors)
         return [Columns(axis, [product.squeeze(axis) for product in products])]
 
     return Rule(build, 2 * count, mixes=True)

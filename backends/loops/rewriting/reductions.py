@@ -88,7 +88,7 @@ def _total_of_affine(fgraph: FunctionGraph, node: Apply) -> list[Variable] | Non
     model = terms
     while model.owner_op != pt.sqr:
         (model,) = _varying(model)
-    lengths = (length or Shape_i(axis)(model.owner.inputs[0]) for axis, length in enumerate(terms.type.shape))
+    lengths: Any = (length or Shape_i(axis)(model.owner.inputs[0]) for axis, length in enumerate(terms.type.shape))
     count = 1 if source.op == pt.mul else prod(lengths)
 
     def total(operand: Any) -> Any:

@@ -155,13 +155,13 @@ def closed_spaces(nodes: Sequence[Apply], outputs: Sequence[Variable], min_rows:
                         use.inputs[slot] = axis
                         classes.merge((node, label), into=member)
     sizes, members = defaultdict[Hashable, set[int]](set), defaultdict[Hashable, list[tuple[Apply, Use]]](list)
-    for member, length in lengths.items():
-        sizes[classes.find(member)] |= {length} if length is not None else set()
+    for axis_key, length in lengths.items():
+        sizes[classes.find(axis_key)] |= {length} if length is not None else set()
     for (node, label), use in loops.items():
         members[classes.find((node, label))].append((node, use))
     open_ = set(map(classes.find, pinned))
     spaces = (
-        RowSpace(*sizes[key], uses)
+        RowSpace(min(sizes[key]), uses)
         for key, pairs in members.items()
         # A node that met it on two loops, as an outer product does, would pair different rows.
         if key not in open_ and len(sizes[key]) == 1 and len(uses := dict(pairs)) == len(pairs)

@@ -46,12 +46,16 @@ class Layout:
 type Chooser = Callable[[RowSpace, Tuning], Layout | None]
 
 
+def _selection(node: Any) -> np.ndarray:
+    return np.asarray(node.inputs[-1].data, "int64")
+
+
 def by_selections(space: RowSpace, tuning: Tuning) -> Layout | None:
     selections = dict[bytes, np.ndarray]()
     for node in (node for node, use in space.uses.items() if use.selects):
-        index = np.asarray(node.inputs[-1].data, "int64")
+        index = _selection(node)
         is_write = isinstance(node.op, AdvancedIncSubtensor)
-        if is_write and (None in node.inputs[1].type.shape or node.inputs[1].dtype != node.inputs[0].dtype):
+        if is_write and (None in node.inputs[1].type.shape or len({v.type.dtype for v in node.inputs[:2]}) > 1):
             return None
         selections |= {index.tobytes(): index} if index.size else {}
     taken = np.concatenate([np.zeros(0, "int64"), *selections.values()])
@@ -192,7 +196,7 @@ class _Moved:
         return []
 
     def _select(self, node: Apply, copies: Sequence[list[Any]]) -> Sequence[Variable]:
-        index, parts = node.inputs[-1].data, [operands[0] for operands in copies]
+        index, parts = _selection(node), [operands[0] for operands in copies]
         # An empty selection is no part, and can be made of any.
         own = next((i for i, rows in enumerate(self._layout.parts) if np.array_equal(rows, index)), None)
         if not isinstance(node.op, AdvancedIncSubtensor):
@@ -222,6 +226,6 @@ class _Moved:
                 operands[position] = self._counted(operands[position], use.inputs[position], dtype)
         elif isinstance(op, Sum):
             copies = [[self._counted(terms, use.inputs[0], accumulator_of(node))] for (terms,) in copies]
-        totals = [rebuild_node(node, operands)[0] for operands in copies]
+        totals: list[Any] = [rebuild_node(node, operands)[0] for operands in copies]
         combine = REDUCTIONS.get(type(op), "max" if dtype == "bool" else "add")
         return totals[0] if isinstance(op, Shape_i) else reduce(FOLDS[combine], totals).astype(dtype)

@@ -82,7 +82,7 @@ class DataGuard:
         self.kernel = load_function("ofg_data_guard", 2, _guard, target)
         self._cells, self._callback, self._size, self._n_unpaid = cells, callback, 1, 0
         self._fingerprint = ctypes.CFUNCTYPE(*[_WORD] * 5)(hashing := fingerprints.fingerprint(target).address)
-        self.state = (_WORD * 5)(ctypes.cast(callback, ctypes.c_void_p).value, hashing, fingerprints.KEY)
+        self.state = (_WORD * 5)(ctypes.cast(callback, ctypes.c_void_p).value or 0, hashing, fingerprints.KEY)
         self.variant: Variant | None = None
         self._records: list[tuple[Any, ...]] = []  # with what each refers to. Threads may still be using earlier ones.
         self._install(None, {}, most_calls=0)

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
 _WORKER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
@@ -19,7 +19,7 @@ def share(n_threads: int, worker: int, job: int) -> None:
 
     Calls through ctypes release the GIL. Numba's own pools are safe either after a fork or for several callers.
     """
-    helpers, work = [], _WORKER(worker)
+    helpers, work = list[Future[int]](), _WORKER(worker)
     try:
         helpers += (_pool(n_threads - 1, os.getpid()).submit(work, job) for _ in range(n_threads - 1))
         work(job)

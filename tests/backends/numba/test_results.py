@@ -42,4 +42,6 @@ def test_they_are_arrays_in_every_other_way(inner):
 
     matrix, twice = np.zeros((2, 3)), 2 * np.exp(X)
     mixed, column = use(X, matrix)
-    assert_allclose([mixed, column[:, 0], *matrix], [twice + twice[::-1] * (twice @ X), twice, twice, [twice.sum() / 2] * 3])
+    assert_allclose(
+        [mixed, column[:, 0], *matrix], [twice + twice[::-1] * (twice @ X), twice, twice, [twice.sum() / 2] * 3]
+    )

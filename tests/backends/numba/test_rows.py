@@ -1,5 +1,7 @@
 """Rows of constant data: runs of indices, rows that are alike, and splits by selection."""
 
+from collections import Counter
+
 import numpy as np
 import pytensor.tensor as pt
 import pytest
@@ -58,7 +60,9 @@ def test_rows_are_alike_only_with_the_same_bits(rows):
     assert row_classes(matrix.T, len(rows), len(set(texts)) - 1) is None
 
 
-@pytest.mark.parametrize("group", [GROUP, np.minimum(rng.zipf(1.5, N), N_GROUPS) - 1, GROUP // 2 * 2], ids=["even", "skewed", "some empty"])
+@pytest.mark.parametrize(
+    "group", [GROUP, np.minimum(rng.zipf(1.5, N), N_GROUPS) - 1, GROUP // 2 * 2], ids=["even", "skewed", "some empty"]
+)
 def test_groups_become_runs_that_are_checked_once(group):
     mean = effects[group] + effects[::-1][group] * X
     lookups = lookups_of(checked(with_gradient((-0.5 * ((Y - mean) / scale) ** 2 - pt.log(scale)).sum())))
@@ -91,7 +95,9 @@ def test_counted_rows_keep_an_infinite_total():
     assert all(data.size < 20 for data in plan.constants)
 
 
-@pytest.mark.parametrize("needs_order", [lambda x: x, lambda x: x[5], lambda x: pt.cumsum(x).sum(), lambda x: x @ x[::-1]])
+@pytest.mark.parametrize(
+    "needs_order", [lambda x: x, lambda x: x[5], lambda x: pt.cumsum(x).sum(), lambda x: x @ x[::-1]]
+)
 def test_rows_stay_in_place_where_something_reads_their_order(needs_order):
     terms = pt.tanh(effects[GROUP] * scale)
     assert not any(lookup.has_runs for lookup in lookups_of(checked([terms.sum(), needs_order(terms)])))
@@ -105,8 +111,6 @@ def test_selections_split_the_rows_and_leave_no_lookup():
     assert most_rows(plan) == np.bincount(status).max()
 
 
-@pytest.mark.parametrize(
-    ("seed", "done"), [*((seed, None) for seed in range(4))]
-)
-def test_random_likelihoods(seed, done):
-    assert random_rows.check(seed)
+@pytest.mark.slow
+def test_random_likelihoods():
+    assert sum(map(random_rows.check, range(12, 22)), Counter()).keys() == {"prepared", "sorted", "counted", "split"}

@@ -62,7 +62,12 @@ def model():
 def test_work_on_data_alone_is_done_once(model):
     first = model.check()
     assert model.check() is first
-    ops = {type(step.action.op).__name__ for nest in first.plan.nests for step in nest.steps if isinstance(step.action, Compute)}
+    ops = {
+        type(step.action.op).__name__
+        for nest in first.plan.nests
+        for step in nest.steps
+        if isinstance(step.action, Compute)
+    }
     assert "Exp" in ops
     assert "GammaLn" not in ops
     assert all(lookup.has_runs for nest in first.plan.nests for operand in nest.operands for lookup in operand.lookups)
@@ -180,7 +185,9 @@ def test_threads_may_bring_different_data_at_once(model):
 
 def fingerprint(data):
     result, address = np.zeros(fingerprints.N_WORDS, "uint64"), fingerprints.fingerprint(host_target()).address
-    ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address)(data.ctypes.data, data.nbytes, fingerprints.KEY, result.ctypes.data)
+    ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address)(
+        data.ctypes.data, data.nbytes, fingerprints.KEY, result.ctypes.data
+    )
     return result.tobytes()
 
 

@@ -46,7 +46,9 @@ def compiled(name, n_threads):
 def workers(monkeypatch):
     """The threads that have been given chunks to take."""
     seen, native = [], threads._WORKER
-    monkeypatch.setattr(threads, "_WORKER", lambda at: lambda job: seen.append(threading.get_ident()) or native(at)(job))
+    monkeypatch.setattr(
+        threads, "_WORKER", lambda at: lambda job: seen.append(threading.get_ident()) or native(at)(job)
+    )
     return seen
 
 
@@ -97,7 +99,9 @@ def test_several_chains_may_call_at_once(workers):
     shared, alone = (compiled("totals and a scatter", n_threads).vm.jit_fn for n_threads in (2, 1))
     points = [(VALUES[0], rng.normal(size=12), *VALUES[2:]) for _ in range(24)]
     with ThreadPoolExecutor(4) as chains:
-        assert_array_equal([g for _, g in chains.map(lambda point: shared(*point), points)], [alone(*p)[1] for p in points])
+        assert_array_equal(
+            [g for _, g in chains.map(lambda point: shared(*point), points)], [alone(*p)[1] for p in points]
+        )
     assert len(set(workers)) > 2
 
 
@@ -122,7 +126,9 @@ def test_a_pickled_function_keeps_its_threads(workers):
     assert workers
 
 
-@pytest.mark.parametrize(("value", "error"), [(0, ValueError), (-1, ValueError), (2.0, TypeError), (True, TypeError), (None, TypeError)])
+@pytest.mark.parametrize(
+    ("value", "error"), [(0, ValueError), (-1, ValueError), (2.0, TypeError), (True, TypeError), (None, TypeError)]
+)
 def test_a_bad_number_of_threads_changes_nothing(value, error):
     with pytest.raises(error, match="threads must"):
         ofg.enable(threads=value)
