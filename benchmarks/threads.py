@@ -17,7 +17,9 @@ def main():
     for name in NAMES:
         starts = {n: partial(models.gradient, switch=partial(ofg.enable, threads=n)) for n in (1, 2)}
         inputs = {"usual": models.prepared(partial(models.CASES[name], 1_000_000))}
-        one, two = (own.seconds["usual"] for own in timing.race(starts, inputs, tolerance=0).values())
+        # Long rounds, as a sampler's are. After a pause, the system may wake a helper on its caller's core.
+        figures = timing.race(starts, inputs, tolerance=0, round_seconds=0.25)
+        one, two = (own.seconds["usual"] for own in figures.values())
         print(f"| {name} | {duration(one)} | {one / two:.2f}x |", flush=True)
 
 

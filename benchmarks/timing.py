@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 import ofg
 
 SIZES = ("usual", "small", "large")  # in this order, so that the usual size meets the empty cache
-_ROUNDS, _ROUND_SECONDS, _MAX_SECONDS = 12, 0.015, 1.0
+_ROUNDS, _MAX_SECONDS = 12, 1.0
 
 
 @dataclass
@@ -37,7 +37,7 @@ def warm_up():
         pytensor.function([x], function(x).prod(), mode="NUMBA")(np.ones(2))
 
 
-def race(contenders, inputs, tolerance=1e-9, prepare=lambda: None):
+def race(contenders, inputs, tolerance=1e-9, prepare=lambda: None, round_seconds=0.015):
     """Each contender turns the inputs of one size into a call, which returns arrays.
 
     They must agree to `tolerance`, relative to each array's largest element.
@@ -46,7 +46,7 @@ def race(contenders, inputs, tolerance=1e-9, prepare=lambda: None):
     with ExitStack() as stack:
         workers, expected, cached = {}, {}, _cached()
         for name, start in contenders.items():
-            ask = workers[name] = stack.enter_context(_worker(_Contender(start, inputs), prepare))
+            ask = workers[name] = stack.enter_context(_worker(_Contender(start, inputs, round_seconds), prepare))
             for size in filter(inputs.__contains__, SIZES):
                 figures[name].start[size], results = ask("start", size)
                 for got, wanted in zip(results, expected.setdefault(size, results), strict=True):
@@ -72,7 +72,8 @@ def _cached():
 
 
 class _Contender:
-    def __init__(self, start, inputs):
+    def __init__(self, start, inputs, round_seconds):
+        self._round_seconds = round_seconds
         self._start, self._inputs, self._calls, self._counts = start, inputs, {}, {}
 
     def start(self, size):
@@ -84,7 +85,7 @@ class _Contender:
     def time(self, size):
         count = self._counts.get(size, 1)
         seconds = timeit.timeit(self._calls[size], number=count) / count
-        self._counts[size] = math.ceil(_ROUND_SECONDS / seconds)
+        self._counts[size] = math.ceil(self._round_seconds / seconds)
         return seconds
 
     def memory(self, size):

@@ -61,6 +61,10 @@ def regression(width, n_classes, is_constant):
     return on_arrays(build, slopes, *[(ROWS, width)] * (not is_constant))
 
 
+def regression_on_squares(width):
+    return on_arrays(lambda slopes: ((normal(ROWS) - normal(ROWS, width) @ slopes) ** 2).sum(), (width,))
+
+
 def mixture(n_components, rows=ROWS):
     return on_arrays(lambda mu, y: ofg.logsumexp(-((y[:, None] - mu) ** 2), 1).sum(), (n_components,), (rows,))
 
@@ -89,6 +93,7 @@ WORK = {
     "flat_registers": ELEMENTWISE + MIXTURES,
     "registers": BY_ROWS,
     "short_body_registers": ELEMENTWISE + BY_ROWS,
+    "many_totals_registers": [regression_on_squares(width) for width in (2, 6)],
     "short_body": ELEMENTWISE + BY_ROWS,
     "max_segment": BY_ROWS,
     "max_flat_segment": ELEMENTWISE,
@@ -161,7 +166,8 @@ def refit(tuning, field):
 
 
 def is_valid(tuning):
-    widest = max(tuning.registers, tuning.flat_registers, tuning.short_body_registers) * host_target().register_bytes
+    counts = tuning.registers, tuning.flat_registers, tuning.short_body_registers, tuning.many_totals_registers
+    widest = max(counts) * host_target().register_bytes
     return (
         widest <= 256
         and min(tuning.max_segment, tuning.max_flat_segment) >= 64

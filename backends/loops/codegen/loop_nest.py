@@ -14,7 +14,9 @@ from ofg.backends.loops.codegen.gather_scatter import GatherScatter, Held, Posit
 from ofg.backends.loops.codegen.reductions import identity
 from ofg.backends.loops.codegen.streams import Accumulator, Indexing, Reader, Segment, Writer
 from ofg.backends.loops.codegen.tiling import OperandTable
+from ofg.backends.loops.ir.op_traits import CHEAP
 from ofg.backends.loops.ir.plan import Compute, Load, Lookup, LoopNest, Operand, Plan, Storage, Store
+from ofg.backends.loops.ir.tuning import Tuning
 from ofg.backends.loops.simd.builder import CELL, Code, Int, Integer, dot
 from ofg.backends.loops.simd.target import Target
 from ofg.backends.loops.simd.vectors import Lanes, MutableVector, where
@@ -28,14 +30,22 @@ def _has_runs(operand: Operand) -> bool:
     return bool(operand.lookups) and operand.along == ((),) and all(lookup.has_runs for lookup in operand.lookups)
 
 
+def _registers(nest: LoopNest, tuning: Tuning) -> int:
+    """In one vector."""
+    ops = {type(step.action.op) for step in nest.steps if isinstance(step.action, Compute)}
+    is_plain = ops <= {*CHEAP, ps.TrueDiv} and not any(operand.lookups for operand in nest.operands)
+    if is_plain and len(nest.dims) == 1 and sum(nest.operands[store.operand].is_uniform for store in nest.stores) > 2:
+        return tuning.many_totals_registers
+    if len(nest.steps) <= tuning.short_body:
+        return tuning.short_body_registers
+    return tuning.flat_registers if len(nest.dims) == 1 else tuning.registers
+
+
 def vector_lanes(code: Code, target: Target, nest: LoopNest | None = None, is_narrow: bool = False) -> Lanes:
     steps = nest.steps if nest else ()
     floats = [np.dtype(step.dtype).itemsize for step in steps if "float" in step.dtype]
     tuning = target.tuning
-    registers = tuning.flat_registers if nest and len(nest.dims) == 1 else tuning.registers
-    n_bytes = target.register_bytes * (
-        tuning.short_body_registers if 0 < len(steps) <= tuning.short_body else registers
-    )
+    n_bytes = target.register_bytes * (_registers(nest, tuning) if nest else tuning.registers)
     width, n_live = n_bytes // max(floats, default=8), nest.most_live if nest else 0
     if is_narrow or (nest and any(map(_has_runs, nest.operands))):
         width = tuning.run_lanes

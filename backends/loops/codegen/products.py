@@ -21,6 +21,8 @@ from ofg.backends.loops.simd.vectors import Lanes, MutableVector, Vector, where
 
 _MAX_SUMS = 8  # vectors at once: enough to hide the latency of a multiply-add, and few enough for 16 registers
 
+_MAX_FETCHED = 2**15  # bytes in a tile. A larger one would only push its own lines out of the first cache.
+
 
 class Length(NamedTuple):
     """Of a tile, along one dimension."""
@@ -164,7 +166,8 @@ def emit_products(lanes: Lanes, products: Sequence[Product], lengths: Sequence[L
             with code.when(is_dense & (strides[axis] == dtype.itemsize) & (length >= width) & (is_done.get() == 0)):
                 # The product that sums over tiles comes second.
                 ahead = matrix + n_lines * stride * (2 + lengths[summed].is_tiled) // 2
-                is_moving = code.select(stride <= 2 * length * dtype.itemsize, int(is_first), 0)
+                is_near = (stride <= 2 * length * dtype.itemsize) & (n_lines * stride <= _MAX_FETCHED)
+                is_moving = code.select(is_near, int(is_first), 0)
                 words = matrix, n_lines, length, stride, along, across, ahead, is_moving
                 _call(body, lanes.on(code, width), dtype, known, *words)
                 is_done.set(1)

@@ -46,7 +46,7 @@ class Tuning:
     # Tiles
     tile_size: int = 2048  # elements. A few such arrays should fit the first or second cache.
     long_axis: int = 32  # a power of two. From here, starting a segment costs less than copying strided operands.
-    min_block: int = 64  # a tile's least length along the lanes
+    min_block: int = 128  # a tile's least length along the lanes
     tall_tile: int = 128  # with more elements than this across the lanes, a tile outgrows the cache anyway,
     min_tall_block: int = 512  # and so is made long enough for memory to stream
 
@@ -56,6 +56,7 @@ class Tuning:
     flat_registers: int = 2  # in a one-dimensional nest, which has no short rows to waste lanes on
     short_body: int = 64  # steps, up to which a body has registers to spare
     short_body_registers: int = 4
+    many_totals_registers: int = 1  # for plain arithmetic with three totals or more, which would spill
     run_lanes: int = 8  # in a nest whose indices come in runs, whatever its dtypes
 
     # Segments
@@ -76,9 +77,11 @@ TUNINGS = {
         matrix_products=48,
         constant_matrix_products=80,
         long_axis=16,
+        min_block=64,
         flat_registers=4,
         short_body=16,
         short_body_registers=2,
+        many_totals_registers=4,
         run_lanes=16,
     ),
 }

@@ -58,6 +58,7 @@ class Program:
     origin: tuple[Any, ...] = ()  # the node that is being translated, after those that it is inside of
     sites: dict[Site, int] = field(default_factory=dict)
     constants: dict[Any, tuple[np.ndarray, Table]] = field(default_factory=dict)
+    kept: list[np.ndarray] = field(default_factory=list)  # so that no other array gets the address in a key
     dim_classes: UnionFind[Dim] = field(default_factory=UnionFind)
 
     def site(self, error: Error, origin: tuple[Any, ...] | None = None) -> int:
@@ -106,6 +107,7 @@ class Scope:
             are_indices = data.dtype.kind in "iu" and data.size > 0 and data.min() >= 0
             is_copied = data.nbytes <= _MAX_COPIED or are_indices
             own = data.copy() if is_copied else np.require(data, requirements=["C", "A"])
+            self.program.kept.append(data)
             constants[key] = own, (table := Table(data.dtype.name, data.shape, [None] * data.ndim, len(constants)))
             if are_indices:
                 table.bound, lanes = int(own.max()) + 1, self.program.tuning.run_lanes

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Nonzero
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
 
 from ofg.backends.loops.ir.dataflow import View
@@ -48,7 +49,7 @@ def translate(
 
     def viewed(variables: Sequence[Variable]) -> list[Any]:
         for constant in (variable for variable in variables if variable not in views):
-            bind([constant], [_constant(scope, constant)])
+            bind([constant], [_constant(scope, constant, clients[constant])])
         return [views[variable] for variable in variables]
 
     bind(inputs, given)
@@ -68,7 +69,7 @@ def translate(
     return results
 
 
-def _constant(scope: Scope, constant: Any) -> View | None:
+def _constant(scope: Scope, constant: Any, readers: Sequence[Apply | None]) -> View | None:
     assert isinstance(constant, Constant)
     if constant.data is None:
         return None
@@ -77,7 +78,11 @@ def _constant(scope: Scope, constant: Any) -> View | None:
         return scope.literal(data.flat[0], data.dtype.name, data.shape)
     if np.can_cast(data.dtype, "int64") and data.size <= MAX_NUMBERS:
         return scope.integers(data.astype("int64").astype(object), data.dtype.name)
-    return scope.table(data)
+    tuning = scope.program.tuning
+    is_narrow = data.ndim == 2 and data.shape[1] < tuning.long_axis and len(data) >= tuning.min_fixed
+    # Lanes go across short rows, so in elementwise work a copy by columns needs no packing.
+    is_by_columns = is_narrow and all(node and isinstance(node.op, Elemwise) for node in readers)
+    return scope.table(np.asfortranarray(data) if is_by_columns else data)
 
 
 def _before_numbers(nodes: Sequence[Apply]) -> set[Apply]:

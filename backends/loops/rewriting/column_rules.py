@@ -251,12 +251,13 @@ def _scatter(node: Apply, tuning: Tuning) -> Rule | None:
 
         return Rule(spread, min(base.type.shape), mixes=True)
     indices, shape = _row_indices(node), _shape_of(value, tuning)
-    if indices is None or shape is None or shape != (1, base.type.shape[1]) or not is_zeros(base):
+    if indices is None or shape is None or shape != (1, base.type.shape[1]):
         return None
 
-    def build(graph: Unrolled) -> list[Columns]:
+    def build(graph: Unrolled) -> list[Columns | Variable]:
         zeros = pt.zeros([base.type.shape[0] or Shape_i(0)(graph.whole(base))], base.type.dtype)
-        return [Columns(1, [zeros[graph.whole(indices)].inc(part) for part in graph.tall(value).parts])]
+        totals = Columns(1, [zeros[graph.whole(indices)].inc(part) for part in graph.tall(value).parts])
+        return [totals if is_zeros(base) else graph.whole(base) + totals.stacked()]
 
     return Rule(build, shape[1])
 

@@ -14,7 +14,7 @@ from pytensor.tensor.math import Dot
 
 from ofg.backends.loops.ir.op_traits import weight_of
 from ofg.backends.loops.ir.tuning import Tuning
-from ofg.backends.loops.lowering.fusible import REDUCTIONS
+from ofg.backends.loops.lowering.fusible import LOOKUPS, REDUCTIONS
 from ofg.backends.loops.lowering.paired_products import paired_products
 from ofg.backends.loops.rewriting.column_rules import Rule, Widths, by_vectors, rule_for
 from ofg.backends.loops.rewriting.columns import Unrolled, short_axis
@@ -75,8 +75,13 @@ def _pays(rules: Mapping[Apply, Rule], tuning: Tuning) -> bool:
         return False
     # A matrix that comes from outside has to be packed column by column, which plain arithmetic does not repay.
     # If it is wide, a two-dimensional loop does as well for elementwise work and reductions.
-    given = (v for node in rules for v in node.inputs if v.owner not in rules and not isinstance(v, Constant))
-    packed = [variable for variable in given if _needs_packing(variable, tuning)]
+    read = (v for node in rules for v in node.inputs[isinstance(node.op, LOOKUPS) :])  # a table is not packed
+    given = (v for v in read if v.owner not in rules and not isinstance(v, Constant))
+    # Packing one that is far shorter than the rest, as a table's prior does, costs little.
+    longest = max(length or 0 for node in rules for v in node.outputs for length in (0, *v.type.shape))
+    packed = [
+        v for v in given if _needs_packing(v, tuning) and (None in v.type.shape or 8 * max(v.type.shape) > longest)
+    ]
     is_wide = any(
         tuning.wide_columns <= (n or 0) <= tuning.max_columns for variable in packed for n in variable.type.shape
     )

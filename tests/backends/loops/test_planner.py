@@ -129,7 +129,7 @@ def test_the_tuning_decides_what_is_unrolled(max_columns, rank):
 @pytest.mark.parametrize("register_bytes", TUNINGS)
 def test_each_tuning_keeps_its_constraints(register_bytes):
     tuning = TUNINGS[register_bytes]
-    registers = [tuning.registers, tuning.flat_registers, tuning.short_body_registers]
+    registers = [tuning.registers, tuning.flat_registers, tuning.short_body_registers, tuning.many_totals_registers]
     assert all(n.bit_count() == 1 for n in [*registers, tuning.long_axis, tuning.pack_unroll])
     assert max(registers) * register_bytes <= 256
     assert tuning.max_segment % 64 == tuning.max_flat_segment % 64 == 0

@@ -70,6 +70,24 @@ def test_groups_become_runs_that_are_checked_once(group):
     assert all(lookup.has_runs and lookup.is_inside for lookup in lookups)
 
 
+def test_rows_of_a_table_with_a_prior_are_looked_up_by_columns():
+    flat, users = pt.vector(shape=(200,)), rng.integers(40, size=N)
+    table = flat.reshape((40, 5))
+    total = ((Y - (table[users] * table[GROUP]).sum(1)) ** 2).sum() + (table**2).sum()
+    outputs, point = [total, grad(total, flat)], rng.normal(size=200)
+    function = compile_enabled([flat], outputs, "NUMBA")
+    assert_allclose(function(point)[1], compile_graph([flat], outputs, PLAIN)(point)[1], rtol=1e-10)
+    plan = plan_for_host(*loops_of(function))
+    assert {len(nest.dims) for nest in plan.nests if any(operand.lookups for operand in nest.operands)} == {1}
+
+
+def test_a_constant_with_short_rows_is_kept_by_columns():
+    units, panel = pt.vector(shape=(300,)), rng.normal(size=(300, 12))
+    function = compile_enabled([units], (panel - units[:, None]) ** 2, "NUMBA")
+    assert_allclose(function(X[:300]), (panel - X[:300, None]) ** 2)
+    assert plan_for_host(*loops_of(function)).constants[0].shape == (12, 300)
+
+
 def test_an_empty_group_stays_zero_where_the_divisor_is():
     totals = pt.zeros(N_GROUPS)[GROUP // 2].inc((effects[GROUP // 2] ** 2 + X**2) / scale)
     assert all(lookup.has_runs for lookup in lookups_of(checked([totals], (POINT[0], 0.0))))

@@ -149,7 +149,7 @@ def test_float32_rows_are_still_summed_in_float64():
         lambda x: pt.exp(x) + x,
         lambda x: (x * x).sum(0),
         lambda x: pt.exp(pt.cumsum(pt.concatenate([x, x], 1), 1)).sum(1),
-        lambda x: pt.exp(x @ np.ones((4, 8))),
+        lambda x: pt.exp(x @ np.ones((4, 30))),
         lambda x: pt.exp(x @ np.arange(4.0)),
         lambda x: pt.exp(x.astype("int64") @ np.ones((4, 2), "int64")),
         lambda x: sum(pt.exp(x * i) for i in range(2, 40)).sum(1),
