@@ -46,6 +46,21 @@ def test_a_censored_regression_follows_set_data_with_no_lookup():
         assert not any(operand.lookups for nest in plan.nests for operand in nest.operands)
 
 
+def test_an_unchanged_censored_regression_splits_its_matrix_by_status():
+    rng = np.random.default_rng(0)
+    X, upper = rng.normal(size=(N, 3)), rng.normal(size=N)
+    y, slopes = np.minimum(rng.normal(size=N), upper), np.array([0.3, -0.2, 0.1])
+    with pm.Model() as model, ofg.enable():
+        latent = pm.Normal.dist(pm.Data("X", X) @ pm.Flat("slopes", shape=3))
+        pm.Censored("y", latent, upper=pm.Data("upper", upper), observed=pm.Data("seen", y))
+        function = model.logp_dlogp_function(ravel_inputs=True, mode="NUMBA")._pytensor_function
+    exact = stats.norm(X @ slopes)
+    assert_allclose(function(slopes)[0], np.where(y < upper, exact.logpdf(y), exact.logsf(y)).sum())
+    assert not any(
+        operand.lookups for nest in variants_in(function).guard.variant.plan.nests for operand in nest.operands
+    )
+
+
 def test_minibatches_differ_from_call_to_call():
     data = sample(0)
     with pm.Model() as model, ofg.enable():

@@ -23,7 +23,7 @@ from ofg.backends.loops.planning.planner import plan_region
 from ofg.backends.loops.rewriting.literals import simplify
 from ofg.backends.loops.rewriting.rows import by_contents, by_selections, choose
 from ofg.graph.body import Body
-from ofg.graph.rebuilding import constant_of, copy_node, core_op, placeholder
+from ofg.graph.rebuilding import constant_of, copy_node, core_op, placeholder, rebuild_node
 from ofg.sealed import sealed_arrays
 
 _MAX_FOLDED = 2**22  # elements, of a result that is larger than its operands
@@ -111,7 +111,8 @@ class _Folded:
         if isinstance(op, CheckAndRaise) and all(self._is_known(v) and self._value(v) for v in inputs[1:]):
             return inputs[:1]
         try:
-            outputs = copy_node(node, inputs)
+            # A length that has become a constant has the same type as before, but gives a static shape.
+            outputs = (copy_node if inner_graphs(node) else rebuild_node)(node, inputs)
             if _newly_broadcasts(node, outputs[0].owner):
                 raise ValueError
             if all(map(self._is_known, inputs)) and _is_worth_folding(outputs[0].owner):

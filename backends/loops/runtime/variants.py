@@ -117,7 +117,7 @@ class Variants:
         """
         frame = self.plan.arguments, [len(window.shape) for window in self.plan.results], len(self.plan.lane_calls)
         names = (f"{self.dispatcher.name}_{sha256(repr(frame).encode()).hexdigest()}_{i}" for i in count())
-        name = next(name for name in names if name not in _named or self._is_like(_named[name]))
+        name = next(name for name in names if (other := _named.get(name)) is None or self._is_like(other))
         if (variants := _named.setdefault(name, self)) is self:
             self._attach(_tables.setdefault(name, self._table))
             llvm.add_symbol(name, self.address)

@@ -183,6 +183,20 @@ def test_threads_may_bring_different_data_at_once(model):
             assert_allclose(gradients, [reference(*arrays)[1]] * 30, rtol=1e-10)
 
 
+@pytest.mark.slow
+def test_a_table_is_not_given_away_while_an_inner_graph_calls_it():
+    """Kernels with like frames take turns with the same symbols."""
+    x, layer = pt.dvector(), ofg.op(lambda x: pt.tanh(x) + x, inline=False)
+    stepped = pytensor.scan(lambda x: pt.sort(pt.exp(-x) * x), outputs_info=x, n_steps=2, return_updates=False)[-1]
+    outputs, point = [layer(layer(x)), stepped], np.array([0.3, 0.1, 2.0])
+    function = compile_enabled([x], outputs, "NUMBA")
+    before = function(point)
+    gc.collect()
+    others = [compile_enabled([x], pt.sin(x) * i + x, "NUMBA") for i in range(2, 8)]
+    assert_allclose(others[0](point), np.sin(point) * 2 + point)
+    assert_array_equal(function(point), before)
+
+
 def fingerprint(data):
     result, address = np.zeros(fingerprints.N_WORDS, "uint64"), fingerprints.fingerprint(host_target()).address
     ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address)(
