@@ -34,6 +34,8 @@ class Tuning:
     constant_vector_products: int = 8
     constant_matrix_products: int = 96
     max_shared_vectors: int = 12  # up to which a larger matrix's products with each share its tiles
+    max_tiled_row: int = 512  # elements. A matrix with longer rows goes to BLAS,
+    cached_matrix: int = 2**18  # if it has no more elements than this
 
     min_fixed: int = 256  # rows of constant data, or elements of shared data, from which they are prepared once
     max_verified_row: int = 128  # bytes in a row of shared data, up to which sorting it repays checking it in each call

@@ -90,6 +90,14 @@ def test_a_regression_reads_its_matrix_in_one_pass(is_constant, classes):
     assert not plan.every(Call)
 
 
+@pytest.mark.parametrize(("width", "is_tiled"), [(1500, False), (15_000, True)])
+def test_a_wide_matrix_is_tiled_only_if_it_outgrows_the_cache(width, is_tiled):
+    data, b = rng.normal(size=(50, width)), pt.vector(shape=(width,))
+    function = compile_enabled([b], grad(pt.softplus(data @ b).sum(), b), "NUMBA")
+    assert_allclose(function(np.zeros(width)), data.sum(0) / 2, atol=1e-12)
+    assert any(nest.products for nest in plan_for_host(*loops_of(function)).nests) == is_tiled
+
+
 def test_a_product_by_itself_goes_to_blas():
     X, b = pt.dmatrix(), pt.dvector()
     assert plan_for_host(*loops_of(compile_enabled([X, b], pt.tanh(X @ b), "NUMBA"))).every(Call)

@@ -28,7 +28,11 @@ def _dot(scope: Scope, node: Apply, a: View, b: View) -> View:
     (m, k), (_, n), dtype = a.shape, b.shape, node.outputs[0].type.dtype
     scope.sizes.require_equal(k, b.shape[0], errors.FACTORS)
     is_inner, is_outer = scope.size([m, n]) == 1, scope.size([k]) == 1
-    if not (is_inner or is_outer or scope.is_small([m, k, n])) and node in scope.paired:
+    if (
+        not (is_inner or is_outer or scope.is_small([m, k, n]))
+        and node in scope.paired
+        and _gains_from_tiles(scope, a, b)
+    ):
         return (
             _by_vector(scope, a, b) if scope.size([n]) == 1 else transposed(_by_vector(scope, *map(transposed, (b, a))))
         )
@@ -39,6 +43,16 @@ def _dot(scope: Scope, node: Apply, a: View, b: View) -> View:
     terms = scope.compute(ps.mul, dtype, views.repeated(a, [m, k, n], (0, 1)), views.repeated(b, [m, k, n], (1, 2)))
     total = "float64" if "float" in dtype and is_inner else dtype
     return scope.cast(scope.reduce(terms, [1], "max" if dtype == "bool" else "add", total), dtype)
+
+
+def _gains_from_tiles(scope: Scope, a: View, b: View) -> bool:
+    """Not if a few rows outgrow the first cache, and the whole matrix stays in the second or third anyway."""
+    matrix, tuning = a if scope.size(b.shape[1:]) == 1 else b, scope.program.tuning
+    is_wide = any(
+        axis.moves and axis.moves[0][0] == 1 and scope.size([axis.length]) > tuning.max_tiled_row
+        for axis in matrix.axes
+    )
+    return not is_wide or scope.size(matrix.shape) > tuning.cached_matrix
 
 
 def _by_vector(scope: Scope, matrix: View, column: View) -> View:
