@@ -37,7 +37,7 @@ def logistic(n, width):
 
 
 def horseshoe(n):
-    """54 rows, with 122, 1,536 and 12,216 columns."""
+    """54 rows, with 122, 1,536 and 12,217 columns."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(54, width := round(n * 1536 / SIZES["usual"])))
     slopes = pm.Normal("z", shape=width) * pm.HalfCauchy("local", 1, shape=width) * pm.HalfCauchy("tau", 0.01)

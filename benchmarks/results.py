@@ -77,5 +77,5 @@ def draw_chart(rows, path):
         axes.grid(axis="y", color="0.9")
     axes.set_xticks([0.1, 0.25, 0.5, 1, 2, 4, 10, 40], ["0.1", "0.25", "0.5", "1", "2", "4", "10", "40"])
     axes.set_xlabel("Speed, as a multiple of the fastest peer's. Shaded: ofg is slower.")
-    panels[0, 0].legend(loc="upper right", fontsize=8)
+    panels[0, 0].legend(loc="upper left", fontsize=8)
     figure.savefig(path, dpi=100)
