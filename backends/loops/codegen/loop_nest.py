@@ -33,7 +33,7 @@ def _has_runs(operand: Operand) -> bool:
 
 def _registers(nest: LoopNest, tuning: Tuning) -> int:
     """In one vector."""
-    ops = {type(step.action.op) for step in nest.steps if isinstance(step.action, Compute)}
+    ops = set(map(type, nest.ops))
     is_plain = ops <= {*CHEAP, ps.TrueDiv} and not any(operand.lookups for operand in nest.operands)
     if is_plain and len(nest.dims) == 1 and sum(nest.operands[store.operand].is_uniform for store in nest.stores) > 2:
         return tuning.many_totals_registers

@@ -11,8 +11,7 @@ from operator import and_
 from ofg.backends.loops.codegen.arithmetic import Arithmetic
 from ofg.backends.loops.codegen.reductions import COMBINE, across_lanes, identity
 from ofg.backends.loops.codegen.streams import Segment
-from ofg.backends.loops.ir.op_traits import CHEAP
-from ofg.backends.loops.ir.plan import Compute, LoopNest, Plan, Storage
+from ofg.backends.loops.ir.plan import LoopNest, Plan, Storage
 from ofg.backends.loops.simd.builder import Code, Int, Integer
 from ofg.backends.loops.simd.vectors import MutableVector, Vector
 
@@ -22,11 +21,10 @@ def may_go_by_rows(plan: Plan, nest: LoopNest) -> bool:
     indices = [nest.operands[lookup.index] for operand in nest.operands for lookup in operand.lookups]
     if len(nest.dims) != 2 or not indices or any(index.along[1] or index.lookups for index in indices):
         return False
-    is_plain = all(type(step.action.op) in CHEAP for step in nest.steps if isinstance(step.action, Compute))
     has_tile = any(plan.buffers[o.buffer].storage is Storage.TILE and all(o.along) for o in nest.operands)
     stores = [(nest.operands[store.operand], store.combine) for store in nest.stores]
     is_simple = all(target.along[1] or (combine != "set" and not target.is_uniform) for target, combine in stores)
-    return is_plain and is_simple and not has_tile and not nest.lane_calls
+    return nest.is_cheap and is_simple and not has_tile and not nest.lane_calls
 
 
 def are_dense(code: Code, nest: LoopNest, row: Sequence[Segment]) -> Int:

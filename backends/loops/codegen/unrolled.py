@@ -12,8 +12,7 @@ from ofg.backends.loops.codegen.context import KernelContext
 from ofg.backends.loops.codegen.memory import Placed, c_strides
 from ofg.backends.loops.codegen.reductions import COMBINE
 from ofg.backends.loops.codegen.registers import Element, elements_of, gather, packed, power_of_two
-from ofg.backends.loops.ir.op_traits import CHEAP
-from ofg.backends.loops.ir.plan import Compute, Load, LoopNest, Operand, Storage, Store
+from ofg.backends.loops.ir.plan import Load, LoopNest, Operand, Storage, Store
 from ofg.backends.loops.simd.builder import Integer, dot
 from ofg.backends.loops.simd.vectors import Vector, where
 
@@ -44,7 +43,7 @@ class UnrolledNest:
         points = np.indices([self._extents[dim] for dim in order]).reshape(len(order), size)
         self._points = points[np.argsort(order).astype(int)].T
         row = prod(n for n, moves in zip(self._extents, target.along, strict=True) if moves)
-        self._is_plain = all(type(s.action.op) in CHEAP for s in self._nest.steps if isinstance(s.action, Compute))
+        self._is_plain = self._nest.is_cheap
         if self._is_plain and 1 < row < size:  # a vector for each row, so that the sum takes no shuffles
             self._wide = self._wide.on(self._wide.code, min(self._wide.width, power_of_two(row)))
         if self._is_plain and size <= self._wide.target.tuning.scalar_size and self._reads_single_numbers():

@@ -69,7 +69,7 @@ def region_of(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Region
 
 
 def fuse_regions(fgraph: FunctionGraph, tuning: Tuning, takes: Callable[[Apply], bool] | None = None) -> None:
-    """`takes` lets a backend choose among the nodes that a kernel can hold."""
+    """`takes` lets a backend choose among the nodes that a kernel can hold. Those then include every kept call."""
     partition = Partition(fgraph, prepare(fgraph, tuning, takes))
     made: dict[Variable, Variable] = {}
     returned = {v for v in fgraph.outputs if fgraph.outputs.count(v) == 1} if compilation.is_outermost(fgraph) else ()

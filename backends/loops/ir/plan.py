@@ -6,8 +6,8 @@ The parts of a plan refer to each other by position.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import accumulate
 from math import prod
@@ -17,7 +17,7 @@ import numpy as np
 from pytensor.scalar.basic import ScalarOp
 
 from ofg.backends.loops.ir.errors import Site
-from ofg.backends.loops.ir.op_traits import Term, has_vector_form, structure_of, weight_of
+from ofg.backends.loops.ir.op_traits import CHEAP, Term, has_vector_form, structure_of, weight_of
 from ofg.backends.loops.ir.tuning import Tuning
 
 
@@ -177,6 +177,14 @@ class LoopNest:
         if self.products:
             return 2
         return sum(weight_of(s.action.op, tuning) if isinstance(s.action, Compute) else 1 for s in self.steps)
+
+    @property
+    def ops(self) -> list[ScalarOp]:
+        return [step.action.op for step in self.steps if isinstance(step.action, Compute)]
+
+    @property
+    def is_cheap(self) -> bool:
+        return all(type(op) in CHEAP for op in self.ops)
 
     @property
     def lane_calls(self) -> list[Signature]:
@@ -360,3 +368,7 @@ class Plan:
 
     def every[T](self, kind: type[T]) -> list[T]:
         return [statement for statement in walk(self.body) if isinstance(statement, kind)]
+
+    def with_outer_loops(self, rewrite: Callable[[TileLoop], TileLoop]) -> Plan:
+        """With each tile loop rewritten, other than those in a sequential loop or a branch."""
+        return replace(self, body=tuple(rewrite(part) if isinstance(part, TileLoop) else part for part in self.body))

@@ -5,22 +5,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ofg.backends.loops.ir.plan import Chunks, Combine, Load, Operand, Plan, Statement, Storage, TileLoop
+from ofg.backends.loops.ir.plan import Chunks, Combine, Load, Operand, Plan, Storage, TileLoop
 from ofg.backends.loops.ir.tuning import Tuning
 from ofg.graph.rebuilding import is_stock
 
 
 def with_chunks(plan: Plan, tuning: Tuning) -> Plan:
     """A sequential loop's body has none, as chunks allocate."""
-
-    def chunked(statement: Statement) -> Statement:
-        return (
-            replace(statement, chunks=_chunks(plan, statement, tuning))
-            if isinstance(statement, TileLoop)
-            else statement
-        )
-
-    return replace(plan, body=tuple(map(chunked, plan.body)))
+    return plan.with_outer_loops(lambda loop: replace(loop, chunks=_chunks(plan, loop, tuning)))
 
 
 def _chunks(plan: Plan, loop: TileLoop, tuning: Tuning) -> Chunks | None:

@@ -3,20 +3,20 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ofg.backends.loops.ir.plan import Allocate, LoopNest, Plan, Statement, Storage, TileLoop, buffers_of
+from ofg.backends.loops.ir.plan import Allocate, LoopNest, Plan, Storage, TileLoop, buffers_of
 
 
 def with_donations(plan: Plan) -> Plan:
     """Only in the outermost statements, which run once."""
+    # A batch's rows may be described to a later statement by their address.
+    if any(buffer.storage is Storage.INDIRECT for buffer in plan.buffers):
+        return plan
     buffers, users, allocations = list(plan.buffers), defaultdict[int, list[object]](list), dict[int, int]()
     for number, statement in enumerate(plan.body):
         if isinstance(statement, Allocate):
             allocations |= dict.fromkeys(statement.buffers, number)
         for position in buffers_of(statement):
             users[position].append(statement)
-    # A batch's rows may be described to a later statement by their address.
-    if any(buffer.storage is Storage.INDIRECT for buffer in buffers):
-        return plan
 
     def donating(loop: TileLoop, nest: LoopNest) -> LoopNest:
         used = [operand.buffer for other in loop.nests for operand in other.operands]
@@ -46,10 +46,10 @@ def with_donations(plan: Plan) -> Plan:
                     break
         return replace(nest, overwriting=tuple(overwriting))
 
-    def rewritten(statement: Statement) -> Statement:
-        if not isinstance(statement, TileLoop) or any(nest.products for nest in statement.nests):
-            return statement
-        return replace(statement, nests=tuple(donating(statement, nest) for nest in statement.nests))
+    def rewritten(loop: TileLoop) -> TileLoop:
+        if any(nest.products for nest in loop.nests):
+            return loop
+        return replace(loop, nests=tuple(donating(loop, nest) for nest in loop.nests))
 
-    body = tuple(map(rewritten, plan.body))
-    return replace(plan, body=body, buffers=tuple(buffers))
+    plan = plan.with_outer_loops(rewritten)  # which also sets the donors in `buffers`
+    return replace(plan, buffers=tuple(buffers))

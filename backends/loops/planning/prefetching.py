@@ -5,17 +5,13 @@ Otherwise the first nest of each tile only waits for memory, and the costly one 
 
 from dataclasses import replace
 
-from ofg.backends.loops.ir.plan import LoopNest, Plan, Statement, Storage, TileLoop
+from ofg.backends.loops.ir.plan import LoopNest, Plan, Storage, TileLoop
 from ofg.backends.loops.ir.tuning import Tuning
 
 
 def with_prefetches(plan: Plan, tuning: Tuning) -> Plan:
     """Not in the body of a sequential loop, whose arrays are mostly in cache."""
-
-    def prefetching(statement: Statement) -> Statement:
-        return _prefetching(plan, statement, tuning) if isinstance(statement, TileLoop) else statement
-
-    return replace(plan, body=tuple(map(prefetching, plan.body)))
+    return plan.with_outer_loops(lambda loop: _prefetching(plan, loop, tuning))
 
 
 def _prefetching(plan: Plan, loop: TileLoop, tuning: Tuning) -> TileLoop:

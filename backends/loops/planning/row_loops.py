@@ -9,11 +9,10 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ofg.backends.loops.ir.op_traits import CHEAP, weight_of
+from ofg.backends.loops.ir.op_traits import weight_of
 from ofg.backends.loops.ir.plan import (
     Allocate,
     Branch,
-    Compute,
     Define,
     Loop,
     LoopNest,
@@ -108,16 +107,12 @@ def _row_dim(plan: Plan, loop: TileLoop, tuning: Tuning) -> int | None:
         if not 1 < max(sizes) <= tuning.short_row:
             continue
         if isinstance(lengths[dim], int) and lengths[dim] <= tuning.few_rows:
-            weight = sum(weight_of(op, tuning) for nest in loop.nests for op in _ops(nest))
+            weight = sum(weight_of(op, tuning) for nest in loop.nests for op in nest.ops)
             return dim if max(sizes) * weight <= tuning.unrolled_ops else None
         is_plain = all(_is_plain(nest) and not _across(nest, dim) for nest in loop.nests)
         if min(sizes) > 1 and is_plain and any(map(_has_gaps, loop.nests)):
             return dim
     return None
-
-
-def _ops(nest: LoopNest) -> list[Any]:
-    return [step.action.op for step in nest.steps if isinstance(step.action, Compute)]
 
 
 def _across(nest: LoopNest, dim: int) -> list[Operand]:
@@ -130,7 +125,7 @@ def _across(nest: LoopNest, dim: int) -> list[Operand]:
 def _is_plain(nest: LoopNest) -> bool:
     # A total is compensated only in a tile loop.
     has_total = any(nest.operands[store.operand].is_uniform for store in nest.stores)
-    is_cheap = all(type(op) in CHEAP for op in _ops(nest)) and not nest.lane_calls
+    is_cheap = nest.is_cheap and not nest.lane_calls
     return is_cheap and not has_total and not any(o.lookups for o in nest.operands)
 
 

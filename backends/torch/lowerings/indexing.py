@@ -18,6 +18,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
+from ofg.backends.loops.ir.views import index_place
 from ofg.backends.torch.fx.builder import Builder, lowers
 from ofg.backends.torch.fx.checks import checked_index, require, require_equal, require_fits
 from ofg.backends.torch.runtime import indexing
@@ -73,7 +74,7 @@ class _Index:
     @property
     def position(self) -> int:
         """Where the arrays' axes go in the result: in their place if they are adjacent, and otherwise first."""
-        return self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
+        return index_place(self.axes)
 
 
 def _parse(builder: Builder, x: Variable, op: Any, operands: Sequence[Variable]) -> _Index:
