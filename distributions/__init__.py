@@ -1,6 +1,6 @@
 """What PyMC needs of ofg. This is the only package that imports PyMC."""
 
-from ofg.distributions import differentiation, latent, logprob, unchanged  # noqa: F401  (these only register with PyMC)
+from ofg.distributions import checking, differentiation, latent, logprob, unchanged  # noqa: F401  (these only register with PyMC)
 from ofg.distributions.censored_mixture import Censored, CensoredMixture
 from ofg.distributions.derived import hazard, membership, survival, uncensored
 from ofg.distributions.lifetimes import GeneralizedGamma, Gompertz, LogLogistic

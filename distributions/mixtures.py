@@ -16,6 +16,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.type import discrete_dtypes
 
 from ofg.distributions.columns import as_numbers, current_value
+from ofg.graph.rebuilding import brief
 
 type Shape = tuple[int | None, ...]
 
@@ -126,7 +127,7 @@ def check_components(components: Sequence[Any]) -> None:
         if not isinstance(getattr(dist, "owner_op", None), RandomVariable | SymbolicRandomVariable):
             raise TypeError(f"A component must be a distribution made with `.dist()`, not {type(dist).__name__}.")
         if dist.owner.op.ndim_supp:
-            raise ValueError(f"Only univariate components can be censored, and {dist.owner.op} is not.")
+            raise ValueError(f"Only univariate components can be censored, and {brief(dist.owner.op)} is not.")
         check_dist_not_registered(dist)
     if len({dist.dtype in discrete_dtypes for dist in components if not _is_point_mass(dist)}) > 1:
         raise ValueError("The components must be all discrete or all continuous, apart from any DiracDelta.")

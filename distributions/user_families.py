@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from ofg.distributions.definitions import Definition, FamilyDistribution, Formula
 from ofg.gradients.likelihoods.family import Formulas, within
 from ofg.gradients.likelihoods.tails import Tails
-from ofg.graph.rebuilding import is_elementwise_op
+from ofg.graph.rebuilding import brief, is_elementwise_op
 
 
 @dataclass(frozen=True)
@@ -102,4 +102,4 @@ def _check_elementwise(what: str, formula: Formula | None, n_arguments: int) -> 
         raise TypeError(f"{what} must return a tensor, not {type(result).__name__}.")
     for node in toposort([result]):
         if not is_elementwise_op(node.op) and not set(arguments).isdisjoint(ancestors(node.inputs)):
-            raise ValueError(f"{what} must be elementwise, and {node.op} is not.")
+            raise ValueError(f"{what} must be elementwise, and {brief(node.op)} is not.")

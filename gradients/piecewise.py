@@ -18,7 +18,7 @@ from ofg.autodiff.reverse import possible_links
 from ofg.composite.elementwise import at_any_rank
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.graph.python_values import guard, has_python_value
-from ofg.graph.rebuilding import captured_variables, copy_node, dtype_of, is_elementwise_op, placeholder, replay
+from ofg.graph.rebuilding import brief, captured_variables, copy_node, dtype_of, is_elementwise_op, placeholder, replay
 
 
 def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:
@@ -81,5 +81,5 @@ def _require_elementwise(result: Variable, read: Sequence[Variable]) -> None:
             sources = (variable for position, variable in enumerate(node.inputs) if links >> position & 1)
             if dtype_of(output) in float_dtypes and not moving.isdisjoint(sources):
                 if not is_elementwise_op(node.op):
-                    raise ValueError(f"A branch of piecewise must be elementwise, but applies {node.op}.")
+                    raise ValueError(f"A branch of piecewise must be elementwise, but applies {brief(node.op)}.")
                 moving.add(output)

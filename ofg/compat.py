@@ -31,9 +31,13 @@ def freeze(inputs: Sequence[Variable], outputs: Sequence[Variable], nodes: Seque
     return FrozenFunctionGraph.from_toposort(inputs, outputs, nodes)
 
 
+def has_inner_graph(op: Any) -> bool:
+    return hasattr(op, "clone_with_inner_graph")
+
+
 def inner_graph(op: Any) -> FrozenFunctionGraph | None:
     """The replaceable inner graph of a scan, a stock OpFromGraph or the like."""
-    return op.fgraph if hasattr(op, "clone_with_inner_graph") else None
+    return op.fgraph if has_inner_graph(op) else None
 
 
 def with_inner_graph(op: Any, fgraph: FunctionGraph) -> Op:

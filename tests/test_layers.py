@@ -32,7 +32,7 @@ ONLY_IN = {
     "llvmlite": [*EMITTING, "backends/numba"],
     "numba": [*EMITTING, "backends/numba"],
     "torch": TORCH,
-    "jax": ["backends/jax"],
+    "jax": ["backends/jax", "distributions"],
 }
 FILES = {
     path.relative_to(ROOT).as_posix(): path

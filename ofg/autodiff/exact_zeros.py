@@ -5,10 +5,10 @@ reason that does not move, and which hazards it has passed. Only where a mask me
 become *pending*. It is applied as late as can be: before a sum, or an op that mixes elements.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from operator import or_
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from ofg.autodiff.masks import ALWAYS, Condition, Mask, both, either, without
 from ofg.autodiff.patterns import kind_of
 from ofg.autodiff.slopes import Hazard, Slope, hazards, is_steep
 from ofg.graph.rebuilding import dtype_of, is_elementwise_op, zero_term
+from ofg.graph.templates import applied, from_template
 
 _MASKS = ("pending", "untaken", "zero", "infinite")
 _UNSAFE = Hazard.SATURATES | Hazard.GROWS
@@ -62,8 +63,8 @@ class Term:
         return self.applied(primal).raw
 
     def only(self, keeps: Callable[[Condition], bool]) -> Term:
-        kept: dict[str, Any] = {name: tuple(filter(keeps, getattr(self, name))) for name in _MASKS}
-        return replace(self, **kept)
+        pending, untaken, zero, infinite = (tuple(filter(keeps, getattr(self, name))) for name in _MASKS)
+        return Term(self.raw, pending, untaken, zero, infinite, self.met)
 
     def with_raw(self, raw: Any) -> Term:
         return replace(self, raw=raw) if isinstance(raw.type, DenseTensorType) else Term(raw)
@@ -80,7 +81,8 @@ def add(total: Term, term: Term, primal: Variable) -> Term:
     untaken = both(total.untaken, term.untaken)
     zero = without(both(*(either(each.untaken, each.zero) for each in (total, term))), untaken)
     infinite = tuple(condition for condition in total.infinite if condition in term.infinite)
-    return Term(total.raw + term.raw, total.pending, untaken, zero, infinite, total.met | term.met)
+    raw = applied(operator.add, total.raw, term.raw, source=primal)
+    return Term(raw, total.pending, untaken, zero, infinite, total.met | term.met)
 
 
 def along(term: Term, raw: Any, slope: Slope, is_forward: bool) -> Term:
@@ -118,7 +120,12 @@ def summed_like(term: Term, primal: Any, whole: Any) -> Term:
     lost = tuple(condition for condition in either(term.untaken, term.zero) if condition.varies_along(pattern))
     term = term.only(lambda condition: not condition.varies_along(pattern))
     everywhere = masks.mapped(lost, lambda value: value.all(axes, keepdims=True), pattern)
-    return replace(term, raw=term.raw.sum(axes, keepdims=True), zero=either(term.zero, everywhere))
+    (raw,) = from_template(_summed, tuple(axes), [term.raw], whole)
+    return replace(term, raw=raw, zero=either(term.zero, everywhere))
+
+
+def _summed(axes: tuple[int, ...], term: Any) -> list[Variable]:
+    return [term.sum(axes, keepdims=True)]
 
 
 def through(
@@ -160,13 +167,13 @@ def through(
 
 def _shared(seeds: Sequence[Term]) -> Term:
     """What holds for all of these."""
-    if not seeds:
-        return Term(None)
+    if len(seeds) < 2:
+        return replace(seeds[0], raw=None) if seeds else Term(None)
     common: dict[str, Any] = {
         name: tuple(c for c in getattr(seeds[0], name) if all(c in getattr(seed, name) for seed in seeds[1:]))
         for name in _MASKS
     }
-    return Term(None, **common, met=reduce(or_, (seed.met for seed in seeds)))
+    return Term(None, **common, met=reduce(operator.or_, (seed.met for seed in seeds)))
 
 
 def _indicators(linear: Any, primals: Sequence[Any], seeds: Sequence[Term], kinds: Sequence[str]) -> Sequence[Any]:

@@ -20,6 +20,7 @@ from ofg.autodiff.reverse import (
     Activity,
     Shared,
     exact_table,
+    goes_by_types,
     has_slopes,
     node_pullback,
     node_table,
@@ -27,7 +28,8 @@ from ofg.autodiff.reverse import (
     unsummed_pullback,
 )
 from ofg.autodiff.slopes import slope
-from ofg.graph.rebuilding import cast_term, dtype_of, is_stock, is_zeros, substitute, term_placeholder, zero_term
+from ofg.graph.rebuilding import cast_term, dtype_of, is_stock, is_zeros, zero_term
+from ofg.graph.templates import from_node_template
 
 
 def propagate(
@@ -66,14 +68,15 @@ def _by_slopes(node: Apply, tangents: Sequence[Term], activity: Activity) -> lis
     if isinstance(node.op, IfElse) or any(is_null(tangent.raw) for tangent in tangents):
         return None
     output: Any = node.outputs[0]
-    seed, total = term_placeholder(output), Term(disconnected())
-    for position, (tangent, raw) in enumerate(zip(tangents, unsummed_pullback(node, seed), strict=True)):
-        if is_disconnected(tangent.raw) or is_disconnected(raw) or (is_live(raw) and is_zeros(raw)):
+    total = Term(disconnected())
+    for position, tangent in enumerate(tangents):
+        if is_disconnected(tangent.raw):
             continue
-        if is_null(raw):
+        product = unsummed_pullback(node, tangent.raw, 1 << position)[position]
+        if is_null(product):
             return None
-        given = cast_term(tangent.raw, output)
-        product = given if raw is seed else substitute([raw], {seed: given}, [*node.inputs, output])[0]
+        if is_disconnected(product) or (is_zeros(product) and not is_zeros(tangent.raw)):
+            continue
         term = exact_zeros.along(tangent, product, slope(node, position, activity.sources), is_forward=True)
         total = exact_zeros.add(total, term, output)
     if is_live(total.raw) and total.raw.type.broadcastable != output.type.broadcastable:
@@ -90,10 +93,16 @@ def _node_pushforward(
     decided = [links.outcome(seeds) for links in node_table(node)]
     wanted = mask_of(term is None for term in decided)
     tangents = keep_terms(tangents, seeds.live_mask)
-    terms = transpose(partial(node_pullback, node), node.outputs, tangents, wanted, stop=node.inputs)
+    terms = from_node_template(_transposed, node, tangents, wanted) if goes_by_types(node.op) else None
+    if terms is None or any(map(is_null, terms)):  # whose reason names a line
+        terms = _transposed(node, tangents, wanted)
     if any(map(is_null, terms)) or (prefer_own_rules and not is_stock(node.op)):
         terms = _own_pushforward(node, tangents) or terms
     return [term if known is None else known for known, term in zip(decided, terms, strict=True)]
+
+
+def _transposed(node: Apply, tangents: Sequence[Variable], wanted: int) -> list[Variable]:
+    return transpose(partial(node_pullback, node), node.outputs, tangents, wanted, stop=node.inputs)
 
 
 def _own_pushforward(node: Apply, tangents: Sequence[Variable]) -> list[Variable] | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import or_
+from functools import cached_property, partial, reduce
+from itertools import chain
+from operator import and_, or_
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pytensor.gradient import grad_scale
 from pytensor.tensor.type import float_dtypes
 
 from ofg.graph.rebuilding import fill_value
+from ofg.graph.templates import applied
 
 type Pattern = tuple[bool, ...]  # for each axis, whether it is broadcast
 type Mask = tuple["Condition", ...]  # which holds where any of them does
@@ -42,7 +44,8 @@ class Condition:
 
     @cached_property
     def value(self) -> Any:
-        value = self.test(*self.operands)
+        is_plain = self.test in _ELEMENTWISE
+        value = applied(self.test, *self.operands) if is_plain else self.test(*self.operands)
         return value.squeeze() if self.is_uniform else value
 
 
@@ -54,6 +57,7 @@ def is_false(x: Any) -> Any:
     return pt.eq(x, 0)  # not `~x`, which is -2 in a fused loop on the Python linker
 
 
+_ELEMENTWISE = {is_true, is_false, pt.isinf, pt.lt, pt.gt}
 ALWAYS = Condition(pt.constant, (np.True_,), ())
 _ON_ARRAYS: dict[Any, Any] = {is_true: np.any, is_false: lambda x: not x.all(), pt.isinf: lambda x: np.isinf(x).any()}
 
@@ -73,7 +77,7 @@ def may_move(mask: Mask) -> bool:
 
 
 def value_of(mask: Mask) -> Any:
-    return reduce(or_, (condition.value for condition in mask))
+    return reduce(partial(applied, or_), (condition.value for condition in mask))
 
 
 def pattern_of(mask: Mask) -> Pattern:
@@ -81,15 +85,19 @@ def pattern_of(mask: Mask) -> Pattern:
 
 
 def either(*masks: Mask) -> Mask:
-    return tuple(dict.fromkeys(condition for mask in masks for condition in mask))
+    if len(masks := tuple(filter(None, masks))) < 2:
+        return masks[0] if masks else ()
+    return tuple(dict.fromkeys(chain(*masks)))
 
 
 def without(mask: Mask, other: Mask) -> Mask:
-    return tuple(condition for condition in mask if condition not in other)
+    return tuple(condition for condition in mask if condition not in other) if mask and other else mask
 
 
 def both(first: Mask, second: Mask) -> Mask:
     """A mask that holds only where both do. It may miss rare pairs, which leaves a NaN and never a wrong number."""
+    if not first or not second:
+        return ()
     rests = without(first, second), without(second, first)
     found = without(first, rests[0])
     if not all(condition.is_branch for condition in either(*rests)):
@@ -112,7 +120,7 @@ def _pair(first: Mask, second: Mask) -> Mask:
 
 
 def _and(first: Mask, second: Mask) -> Any:
-    return value_of(first) & value_of(second)
+    return applied(and_, value_of(first), value_of(second))
 
 
 def _are_opposite(first: Mask, second: Mask) -> bool:
@@ -130,25 +138,37 @@ def mended(term: Any, mask: Mask, primal: Any) -> Any:
     loose = tuple(condition for condition in mask if condition.may_move)
     for condition in loose:
         # Behind a factor of zero, a term is already zero or else NaN. Its slope in that factor is not zero.
-        is_spoilt, zero = condition.value & pt.isnan(term), np.zeros((), term.dtype)
-        factor = condition.operands[0].astype(term.dtype) if condition.test is is_false else pt.constant(zero)
-        factor = factor.squeeze() if condition.is_uniform else factor
-        # The NaN came of an infinite slope, which the factor meets once it moves.
-        term = pt.switch(is_spoilt, grad_scale(pt.switch(is_spoilt, factor, zero), np.inf), term)
+        factors = condition.operands[:1] if condition.test is is_false else ()
+        term = applied(_unspoilt, term, condition.value, *factors)
     return zeroed(term, without(mask, loose), primal)
+
+
+def _unspoilt(term: Any, holds: Any, factor: Any = None) -> Any:
+    is_spoilt, zero = holds & pt.isnan(term), np.zeros((), term.dtype)
+    factor = pt.constant(zero) if factor is None else factor.astype(term.dtype)
+    factor = factor if holds.ndim else factor.squeeze()
+    # The NaN came of an infinite slope, which the factor meets once it moves.
+    return pt.switch(is_spoilt, grad_scale(pt.switch(is_spoilt, factor, zero), np.inf), term)
+
+
+def _zero_where(term: Any, holds: Any) -> Any:
+    return pt.switch(holds, np.zeros((), term.dtype), term)
+
+
+def _zero_unless(term: Any, holds: Any) -> Any:
+    return pt.switch(holds, term, np.zeros((), term.dtype))
 
 
 def zeroed(term: Any, mask: Mask, primal: Any) -> Any:
     if ALWAYS in mask:
         return primal.zeros_like(dtype=term.dtype)
     if eager := tuple(condition for condition in mask if not condition.is_lazy):
-        zero = np.zeros((), term.dtype)
         # Spelled as a switch's own pullback is, so that PyTensor's rewrites merge the two.
         branches = tuple(c for c in eager if c.test is is_false and c.operands[0].dtype == "bool")
         if others := without(eager, branches):
-            term = pt.switch(value_of(others), zero, term)
+            term = applied(_zero_where, term, value_of(others))
         for condition in branches:
-            term = pt.switch(replace(condition, test=is_true).value, term, zero)
+            term = applied(_zero_unless, term, replace(condition, test=is_true).value)
     for condition in without(mask, eager):
         zeros = primal.zeros_like(dtype=term.dtype)
         term = ifelse(condition.operands[0], *((zeros, term) if condition.test is is_true else (term, zeros)))

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from operator import or_
+from typing import Any
 
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.type import Type
+from pytensor.graph.utils import MethodNotDefined
 from pytensor.scalar import Switch
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.type import DenseTensorType, complex_dtypes, discrete_dtypes, float_dtypes
 
 from ofg import compat
@@ -31,8 +37,11 @@ from ofg.autodiff.masks import ALWAYS, only_uniform
 from ofg.autodiff.patterns import MENDS, steps
 from ofg.autodiff.slopes import Sources, slope
 from ofg.graph.rebuilding import (
+    brief,
     cast_term,
+    core_op,
     dtype_of,
+    is_sparse,
     is_stock,
     is_zeros,
     source_line,
@@ -40,6 +49,7 @@ from ofg.graph.rebuilding import (
     term_placeholder,
     zero_term,
 )
+from ofg.graph.templates import from_node_template
 
 type Shared = Sequence[int] | None
 type LinearMap = Callable[[list[Variable]], Sequence[Variable]]
@@ -58,7 +68,7 @@ def possible_links(node: Apply) -> list[int]:
     """For each output, a mask of the inputs that the op does not declare disconnected."""
     if (table := exact_table(node)) is not None:
         return [links.mask for links in table]
-    if not hasattr(node.op, "connection_pattern"):
+    if not hasattr(core_op(node) if type(node.op) is Elemwise else node.op, "connection_pattern"):
         return [(1 << len(node.inputs)) - 1] * len(node.outputs)
     rows = node.op.connection_pattern(node)
     return [mask_of(row[output] for row in rows) for output in range(len(node.outputs))]
@@ -133,17 +143,31 @@ def has_slopes(node: Apply) -> bool:
     )
 
 
-def unsummed_pullback(node: Apply, cotangent: Variable) -> list[Variable]:
-    """For a node that `has_slopes`. A switch's terms are left for their masks to zero."""
-    cotangent = cast_term(cotangent, node.outputs[0])
+def goes_by_types(op: Any) -> bool:
+    """Whether the op's derivative depends only on the types of its operands, and so can be a template."""
+    if type(op) is Elemwise:
+        return is_stock(op.scalar_op)
+    core = op.core_op if type(op) is Blockwise else op
+    is_linalg = type(core).__module__.startswith("pytensor.tensor.linalg") and not hasattr(core, "input_types")
+    return is_linalg or type(core) in (DimShuffle, Sum, Dot)
+
+
+def unsummed_pullback(node: Apply, cotangent: Variable, wanted: int) -> list[Variable]:
+    """For a node that `has_slopes`, in the `wanted` inputs. A switch's terms are left for their masks to zero."""
+    cotangent, wanted = cast_term(cotangent, node.outputs[0]), wanted & possible_links(node)[0]
     if isinstance(node.op, IfElse):
         return node_pullback(node, [cotangent])
-    terms = _guarded(node, partial(compat.unsummed_pullback, node, cotangent))
-    if (mend := MENDS.get(type(node.op.scalar_op))) and any(map(is_live, terms)):
-        terms = mend(node.op.scalar_op, node.inputs, cotangent, terms)
-    if isinstance(node.op.scalar_op, Switch):
+    return _guarded(node, lambda: from_node_template(_mended_pullback, node, [cotangent], wanted=wanted))
+
+
+def _mended_pullback(node: Any, cotangents: list[Variable]) -> list[Variable]:
+    op, inputs, (cotangent,) = node.op, node.inputs, cotangents
+    terms = compat.unsummed_pullback(node, cotangent)
+    if (mend := MENDS.get(type(op.scalar_op))) and any(map(is_live, terms)):
+        terms = mend(op.scalar_op, inputs, cotangent, terms)
+    if isinstance(op.scalar_op, Switch):
         terms[1:] = [cotangent.astype(term.dtype) for term in terms[1:]]  # type: ignore[attr-defined]
-    return keep_terms(terms, possible_links(node)[0])
+    return terms
 
 
 def _pulled_back(node: Apply, seeds: Sequence[Term], activity: Activity) -> list[Term]:
@@ -154,8 +178,9 @@ def _pulled_back(node: Apply, seeds: Sequence[Term], activity: Activity) -> list
         (seed,), (output,), terms = seeds, node.outputs, []
         if isinstance(node.op, IfElse):  # whose branches may differ in shape
             seed = seed.applied(output, only_uniform(seed.pending, False)).only(lambda c: c.is_uniform)
-        for position, raw in enumerate(unsummed_pullback(node, seed.raw)):
-            if node.inputs[position] not in activity.sources:
+        active = mask_of(variable in activity.sources for variable in node.inputs)
+        for position, raw in enumerate(unsummed_pullback(node, seed.raw, active)):
+            if not active >> position & 1:
                 terms.append(Term(raw))
                 continue
             term = exact_zeros.along(seed, raw, slope(node, position, activity.sources), is_forward=False)
@@ -192,11 +217,17 @@ def _stock_pullback(node: Apply, cotangents: Sequence[Variable]) -> list[Variabl
 
     def pullback() -> list[Variable]:
         try:
-            return node.op.pullback(list(node.inputs), node.outputs, cotangents)
+            if goes_by_types(node.op):
+                return from_node_template(_own_pullback, node, cotangents)
+            return _own_pullback(node, cotangents)
         except NotImplementedError as missing:
             return _transposed_pushforward(node, cotangents, missing)
 
     return _guarded(node, pullback)
+
+
+def _own_pullback(node: Apply, cotangents: list[Variable]) -> list[Variable]:
+    return node.op.pullback(list(node.inputs), node.outputs, cotangents)
 
 
 def _guarded(node: Apply, pullback: Callable[[], list[Variable]]) -> list[Variable]:
@@ -204,9 +235,12 @@ def _guarded(node: Apply, pullback: Callable[[], list[Variable]]) -> list[Variab
         terms = pullback()
     except RuleError:
         raise
+    except MethodNotDefined:  # whose text is a tuple of classes
+        terms = [null("It has no pullback.")] * len(node.inputs)
     except Exception as error:
         terms = [null(f"{type(error).__name__}: {error}")] * len(node.inputs)
-    return [blame(node, why_null(term)) if is_null(term) else term for term in terms]
+    absent = disconnected() if None in terms else None
+    return [absent if term is None else blame(node, why_null(term)) if is_null(term) else term for term in terms]
 
 
 def _transposed_pushforward(node: Apply, cotangents: Sequence[Variable], missing: Exception) -> list[Variable]:
@@ -222,7 +256,9 @@ def _transposed_pushforward(node: Apply, cotangents: Sequence[Variable], missing
 def blame(node: Apply, reason: str) -> Variable:
     """A null that names the op, and the line of the user's code, that it comes from."""
     line = source_line(node.outputs[0])
-    return null(f"{node.op}{f' at {line}' if line else ''}: {reason.strip()}")
+    for op in (node.op, core_op(node)):  # which stock's own reasons print
+        reason = reason.replace(str(op), brief(op))
+    return null(f"{brief(node.op)}{f' at {line}' if line else ''}: {reason.strip()}")
 
 
 def transpose(
@@ -243,8 +279,15 @@ def transpose(
     if failed := [term for term, _ in pairs if is_null(term)]:
         return keep_terms([failed[0]] * len(primals), wanted)
     stop = [*primals, *seeds, *stop]
-    results = backpropagate(pairs, stand_ins, stop)
-    return substitute(results, {stand_ins[i]: zero_term(primals[i]) for i in positions(wanted)}, stop)
+    results = backpropagate([(term, _stored_like(seed, term)) for term, seed in pairs], stand_ins, stop)
+    # A sparse op's pullback keeps to the entries that its operand stores, and a zero stores none.
+    places = {stand_ins[i]: primals[i] if is_sparse(primals[i]) else zero_term(primals[i]) for i in positions(wanted)}
+    return substitute(results, places, stop)
+
+
+def _stored_like(seed: Any, term: Variable) -> Variable:
+    """Some pullbacks give a dense term for a sparse operand."""
+    return seed.toarray() if is_sparse(seed) and not is_sparse(term) else seed
 
 
 def probe(linear: LinearMap, primals: Sequence[Variable]) -> list[Links]:
@@ -255,8 +298,34 @@ def probe(linear: LinearMap, primals: Sequence[Variable]) -> list[Links]:
 
 def node_table(node: Apply) -> Table:
     """The links of each output. A stock op declares no nulls, so its pullback is tried out."""
-    table = exact_table(node)
-    return probe(lambda cotangents: node_pullback(node, cotangents), node.outputs) if table is None else table
+    if (table := exact_table(node)) is not None:
+        return table
+    if goes_by_types(node.op) and (table := _table_by_types(node.op, *[variable.type for variable in node.inputs])):
+        return table
+    table = probe(partial(node_pullback, node), node.outputs)
+    return _forward_table(node) or table if any(links.nulls for links in table) else table
+
+
+@lru_cache(maxsize=4096)
+def _table_by_types(op: Any, *types: Type) -> Table | None:
+    """None if a link is null, as its reason names a line."""
+    node = op.make_node(*(type_() for type_ in types))
+    table = probe(partial(node_pullback, node), node.outputs)
+    return None if any(links.nulls for links in table) else table
+
+
+def _forward_table(node: Apply) -> Table | None:
+    """For an op with only a forward rule. That may be a black box, which has no transpose."""
+    if any(getattr(type(node.op), name) is not getattr(Op, name) for name in ("pullback", "L_op", "grad")):
+        return None
+    tangents = [term_placeholder(variable) if dtype_of(variable) else disconnected() for variable in node.inputs]
+    try:
+        terms = node.op.pushforward(list(node.inputs), node.outputs, tangents)
+    except NotImplementedError:
+        return None
+    if any(map(is_null, terms)):
+        return None
+    return [Links(mask if is_live(term) else 0) for mask, term in zip(possible_links(node), terms, strict=True)]
 
 
 def graph_table(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Table:

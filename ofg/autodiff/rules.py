@@ -140,7 +140,7 @@ class _Call:
         self.primals = [inputs, outputs] if self.reads_outputs else [inputs]
         self.rank = max(getattr(variable.type, "ndim", 0) for variable in [*inputs, *outputs])
         self.seed_primals, self.target_primals = rule.mode.sides(inputs, outputs)
-        self.title = f"The {rule.mode} of {owner} ({_describe(function)})"
+        self.title = f"The {rule.mode} of {owner} ({describe(function)})"
 
     def terms(self, seeds: Sequence[Variable]) -> dict[int, Variable]:
         try:
@@ -298,6 +298,6 @@ def _attributed(term: Variable, author: str) -> Variable:
     return null(f"{author}: {why_null(term).strip()}") if is_null(term) else term
 
 
-def _describe(function: Any) -> str:
+def describe(function: Any) -> str:
     code = getattr(function, "__code__", None)
     return str(function) if code is None else f"{function.__name__} at {code.co_filename}:{code.co_firstlineno}"

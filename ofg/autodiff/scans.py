@@ -15,7 +15,7 @@ from ofg.autodiff.reverse import Shared, graph_table, transpose
 from ofg.autodiff.scan_forward import scan_forward
 from ofg.autodiff.scan_reverse import ScanReverse
 from ofg.graph.loops import Loop
-from ofg.graph.rebuilding import dtype_of, zero_term
+from ofg.graph.rebuilding import brief, dtype_of, zero_term
 
 
 class ScanDerivatives:
@@ -72,7 +72,7 @@ class ScanDerivatives:
         try:
             found = ScanReverse(self._loop(inputs), self._layout, outputs, cotangents, is_wanted, sources).terms()
         except NotImplementedError as error:
-            found = dict.fromkeys(range(len(inputs)), null(f"{self._op}: {error}"))
+            found = dict.fromkeys(range(len(inputs)), null(f"{brief(self._op)}: {error}"))
         return [
             known if known is not None else found[i] if i in found else _nothing(given)
             for i, (known, given) in enumerate(zip(decided, inputs, strict=True))

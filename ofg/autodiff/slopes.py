@@ -1,4 +1,7 @@
-"""What the form of a node says about its slope in each input: where it is flat, and whether it can be infinite."""
+"""What the form of a node says about its slope in each input: where it is flat, and whether it can be infinite.
+
+Ops are told apart by their exact class, as `isinstance` on PyTensor's abstract classes would take a third of the time.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -38,7 +41,7 @@ class Sources(dict[Variable, int]):
         self.finite = set(finite)  # but for overflow
 
     def note_finite(self, node: Apply) -> None:
-        operands = node.inputs[:1] if isinstance(core_op(node), ps.Clip) else node.inputs
+        operands = node.inputs[:1] if type(core_op(node)) is ps.Clip else node.inputs
         if not self.finite or not all(map(self.is_finite, operands)):
             return
         found = reduce(or_, (hazards(node, i) for i in range(min(len(node.inputs), _WIDTH))))
@@ -95,10 +98,10 @@ _DEPTH, _WIDTH = 4, 8  # how far to look for the reason that a value is positive
 
 def slope(node: Apply, position: int, sources: Sources) -> Slope:
     """Of an elementwise node or an `ifelse`."""
-    op, inputs = core_op(node), node.inputs
-    if isinstance(op, ps.Switch | IfElse):
+    kind, inputs = type(core_op(node)), node.inputs
+    if kind in (ps.Switch, IfElse):
         test = (is_false, is_true)[position - 1]
-        untaken = masks.where(test, inputs[0], is_branch=True, is_lazy=isinstance(op, IfElse))
+        untaken = masks.where(test, inputs[0], is_branch=True, is_lazy=kind is IfElse)
         return Slope(untaken=untaken if position else ())
     if len(inputs) > _WIDTH:
         return Slope(hazards(node, position))
@@ -108,13 +111,13 @@ def slope(node: Apply, position: int, sources: Sources) -> Slope:
         return masks.either(*(_witness(test, other, moving, sources, _DEPTH) for other in others))
 
     zero: Mask = ()
-    if isinstance(op, ps.Mul | ps.Pow) or (isinstance(op, ps.TrueDiv) and position):
+    if kind in (ps.Mul, ps.Pow) or (kind is ps.TrueDiv and position):
         zero = witness(is_false)
-    elif isinstance(op, ps.Maximum | ps.Minimum):
-        zero = masks.where(pt.lt if isinstance(op, ps.Maximum) else pt.gt, inputs[position], *others)
-    elif isinstance(op, ps.Clip) and not position:
+    elif kind in (ps.Maximum, ps.Minimum):
+        zero = masks.where(pt.lt if kind is ps.Maximum else pt.gt, inputs[position], *others)
+    elif kind is ps.Clip and not position:
         zero = masks.where(pt.lt, *inputs[:2]) + masks.where(pt.gt, *inputs[::2])
-    infinite = witness(pt.isinf) if isinstance(op, (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, *_INCOMPLETE)) else ()
+    infinite = witness(pt.isinf) if kind in (ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Pow, *_INCOMPLETE) else ()
     return Slope(hazards(node, position), zero=zero, infinite=infinite)
 
 
@@ -125,21 +128,21 @@ def _witness(test: Any, variable: Any, moving: int, sources: Sources, depth: int
         return () if is_never else masks.where(test, variable)
     if (node := variable.owner) is None or not depth or len(node.inputs) > _WIDTH:
         return ()
-    op, through = core_op(node), []
-    if isinstance(op, ps.Mul | ps.Neg | ps.Abs | ps.Sqr | ps.Sqrt | DimShuffle):
+    kind, through = type(op := core_op(node)), []
+    if kind in (ps.Mul, ps.Neg, ps.Abs, ps.Sqr, ps.Sqrt, DimShuffle):
         through = node.inputs
-    elif isinstance(op, ps.TrueDiv) or (isinstance(op, ps.Pow) and _is_positive(node.inputs[1])):
+    elif kind is ps.TrueDiv or (kind is ps.Pow and _is_positive(node.inputs[1])):
         through = node.inputs[:1]
-    elif isinstance(op, ps.Add | ps.Sub) and test is not is_false:
+    elif kind in (ps.Add, ps.Sub) and test is not is_false:
         through = node.inputs
     mask = masks.either(*(_witness(test, operand, moving, sources, depth - 1) for operand in through))
-    if isinstance(op, DimShuffle) and masks.pattern_of(mask):
+    if kind is DimShuffle and masks.pattern_of(mask):
         return masks.mapped(mask, lambda value: value.dimshuffle(op.new_order), variable.type.broadcastable)
     return mask
 
 
 def _is_integer(variable: Variable) -> bool:
-    while (node := variable.owner) is not None and isinstance(core_op(node), ps.Cast | DimShuffle | Subtensor):
+    while (node := variable.owner) is not None and type(core_op(node)) in (ps.Cast, DimShuffle, Subtensor):
         if dtype_of(variable) not in float_dtypes:
             break
         variable = node.inputs[0]
@@ -148,7 +151,7 @@ def _is_integer(variable: Variable) -> bool:
 
 def _is_sum_of_less(variable: Any) -> bool:
     """Whether it adds constant data and what is broadcast, so that testing the operands costs less."""
-    if (node := variable.owner) is None or not isinstance(core_op(node), ps.Add | ps.Sub):
+    if (node := variable.owner) is None or type(core_op(node)) not in (ps.Add, ps.Sub):
         return False
     return all(fill_value(v) is not None or v.type.broadcastable != variable.type.broadcastable for v in node.inputs)
 
@@ -159,66 +162,66 @@ def _is_positive(variable: Any, or_zero: bool = False, depth: int = 2 * _DEPTH) 
         return bool((data >= 0 if or_zero else data > 0).all())
     if (node := variable.owner) is None or not depth:
         return False
-    op = core_op(node)
+    kind = type(core_op(node))
 
     def operands(or_zero: bool) -> Iterator[bool]:
         return (_is_positive(operand, or_zero, depth - 1) for operand in node.inputs)
 
-    if isinstance(op, Shape | Shape_i):  # where a length is zero, there is no element to get wrong
+    if kind in (Shape, Shape_i):  # where a length is zero, there is no element to get wrong
         return True
-    if isinstance(op, ps.Cast | Subtensor | Prod):
-        is_rounded = isinstance(op, ps.Cast) and variable.dtype not in float_dtypes
+    if kind in (ps.Cast, Subtensor, Prod):
+        is_rounded = kind is ps.Cast and variable.dtype not in float_dtypes
         return not is_rounded and _is_positive(node.inputs[0], or_zero, depth)
-    if isinstance(op, ps.Mul) and or_zero and len(node.inputs) == 2 and len(set(node.inputs)) == 1:
+    if kind is ps.Mul and or_zero and len(node.inputs) == 2 and len(set(node.inputs)) == 1:
         return True
-    if isinstance(op, ps.Add):
+    if kind is ps.Add:
         return all(operands(True)) and any(operands(or_zero))
-    if isinstance(op, ps.Mul | ps.TrueDiv | ps.Sqrt | ps.Reciprocal | DimShuffle) or (or_zero and isinstance(op, Sum)):
+    if kind in (ps.Mul, ps.TrueDiv, ps.Sqrt, ps.Reciprocal, DimShuffle) or (or_zero and kind is Sum):
         return all(operands(or_zero))
-    if isinstance(op, ps.Pow):
+    if kind is ps.Pow:
         exponent = fill_value(node.inputs[1])
         return next(operands(or_zero)) or (or_zero and exponent is not None and not (exponent % 2).any())
-    return isinstance(op, ps.Exp | ps.Sigmoid | ps.Softplus | ps.Cosh) or (or_zero and isinstance(op, ps.Sqr | ps.Abs))
+    return kind in (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Cosh) or (or_zero and kind in (ps.Sqr, ps.Abs))
 
 
 def is_steep(op: Any) -> bool:
     """Whether it is an identity with an infinite slope, as `masks.mended` makes."""
-    return isinstance(op, GradScale) and bool(np.isinf(op.multiplier).any())
+    return type(op) is GradScale and bool(np.isinf(op.multiplier).any())
 
 
 def hazards(node: Apply, position: int) -> Hazard:
-    op, operand = core_op(node), node.inputs[position]
+    kind, operand = type(op := core_op(node)), node.inputs[position]
     if is_steep(op):
         return Hazard.VARIES | Hazard.ROOT
-    if isinstance(op, _SATURATING_OPS):
+    if kind in _SATURATING_OPS:
         return Hazard.VARIES | Hazard.SATURATES
-    if hasattr(op, "fgraph") and compat.inner_graph(op) is not None:
+    if compat.has_inner_graph(op):
         return Hazard.VARIES | inner_hazards(op, position)
     if not isinstance(node.op, Elemwise):
         return Hazard.VARIES
-    if isinstance(op, _LINEAR):
+    if kind in _LINEAR:
         return Hazard.NONE
     found = Hazard.VARIES | Hazard.GROWS
-    if isinstance(op, ps.Mul) or (isinstance(op, ps.TrueDiv) and not position):
+    if kind is ps.Mul or (kind is ps.TrueDiv and not position):
         factors = [fill_value(other) for i, other in enumerate(node.inputs) if i != position]
         if all(data is not None and np.isfinite(data).all() and data.all() for data in factors):
             return Hazard.NONE
-        if isinstance(op, ps.Mul):
+        if kind is ps.Mul:
             is_infinite = any(data is not None and np.isinf(data).any() for data in factors)
             return found | Hazard.SCALES if is_infinite else found
         return Hazard.VARIES if _is_positive(node.inputs[1]) else Hazard.VARIES | Hazard.SCALES
-    if isinstance(op, ps.TrueDiv):
+    if kind is ps.TrueDiv:
         return found | Hazard.SATURATES | (Hazard.NONE if _is_positive(operand) else Hazard.POLE)
-    if isinstance(op, ps.Pow):
+    if kind is ps.Pow:
         exponent = fill_value(node.inputs[1])
         if exponent is not None and (exponent >= 1).all():
             return found
         found |= Hazard.SATURATES | Hazard.CANCELS
         return found if _is_positive(node.inputs[0]) else found | Hazard.ROOT
-    found = Hazard.VARIES if isinstance(op, _BOUNDED) else found
-    for hazard, kinds in _KINDS.items():
-        found |= hazard if isinstance(op, kinds) else Hazard.NONE
-    is_safe = isinstance(op, _SINGULAR_AT_ZERO) and _is_positive(operand, or_zero=isinstance(op, ps.Log1p))
+    found = reduce(
+        or_, (h for h, kinds in _KINDS.items() if kind in kinds), Hazard.VARIES if kind in _BOUNDED else found
+    )
+    is_safe = kind in _SINGULAR_AT_ZERO and _is_positive(operand, or_zero=kind is ps.Log1p)
     return found & ~(Hazard.POLE | Hazard.ROOT) if is_safe else found
 
 

@@ -36,6 +36,7 @@ _DERIVED = (
 )
 # What ties an op to the functions of this process that may yet get new rules.
 _UNPICKLED = (*_DERIVED, "tracer", "batched_from", "_revision")
+_NO_GRAPH = compat.freeze([], [], [])
 
 
 class Inlining(Enum):
@@ -110,9 +111,10 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
             pullback=pullback,
             pushforward=pushforward,
             name=name,
-            fgraph=body.freeze(),
+            fgraph=_NO_GRAPH,
             **stock_arguments,
         )
+        del self.fgraph  # most derivatives are opened, and never frozen
         self.inline, self.is_rigid = inline, self.is_rigid or bool(self.destroy_map)
         if not self.is_rigid and (writers := [node.op for node in body.nodes if node.op.destroy_map]):
             raise TypeError(

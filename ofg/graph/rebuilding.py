@@ -1,8 +1,10 @@
 """Small operations on PyTensor graphs that the rest of the core shares."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,10 +17,11 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, second
+from pytensor.scalar.basic import Second
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.type import TensorType, discrete_dtypes
+from pytensor.tensor.type import DenseTensorType, TensorType, discrete_dtypes
 
 type Remake = Callable[[Apply, list[Variable]], Sequence[Variable]]
 
@@ -29,6 +32,10 @@ _LIBRARY_FOLDERS = (Path(pytensor.__file__).parent, _PACKAGE, _PACKAGE.with_name
 
 def dtype_of(variable: Variable) -> str | None:
     return getattr(variable.type, "dtype", None)
+
+
+def is_sparse(variable: Variable) -> bool:
+    return isinstance(variable.type, TensorType) and not isinstance(variable.type, DenseTensorType)
 
 
 def core_op(node: Apply) -> Any:
@@ -42,9 +49,16 @@ def is_stock(op: Any) -> bool:
     return type(op).__module__.startswith("pytensor.")
 
 
+def brief(op: Any) -> str:
+    """The op's name for a message. Some ops print their whole inner graph."""
+    text = str(op).strip()
+    return text if len(text) <= 40 and "\n" not in text else re.split(r"[{(\n]", text)[0][:60]
+
+
 def is_elementwise_op(op: Any) -> bool:
     if isinstance(op, StockOpFromGraph):
-        return all(map(is_elementwise_op, {node.op for node in op.fgraph.apply_nodes}))
+        nodes = op.body.nodes if hasattr(op, "body") else op.fgraph.apply_nodes
+        return all(map(is_elementwise_op, {node.op for node in nodes}))
     return isinstance(op, Elemwise | ViewOp | CheckAndRaise) or (
         isinstance(op, DimShuffle) and bool(op.is_left_expand_dims)
     )
@@ -83,9 +97,9 @@ def zero_term(primal: Any) -> Any:
 def fill_value(variable: Variable) -> Any:
     """The constant's data, if the variable is spelled as a broadcast constant, and otherwise None."""
     while (node := variable.owner) is not None:
-        if node.op == second:
+        if (kind := type(core_op(node))) is Second:
             variable = node.inputs[1]
-        elif isinstance(node.op, Alloc | DimShuffle):
+        elif kind is DimShuffle or kind is Alloc:
             variable = node.inputs[0]
         else:
             return None
@@ -122,8 +136,9 @@ def constant_key(constant: Constant) -> Hashable:
 
 def copy_node(node: Apply, inputs: list[Variable]) -> list[Variable]:
     """Apply the node's op to other inputs, inferring types anew only if theirs differ."""
-    if any(old.type != new.type for old, new in zip(node.inputs, inputs, strict=True)):
-        return rebuild_node(node, inputs)
+    for old, new in zip(node.inputs, inputs, strict=True):
+        if old.type is not new.type and old.type != new.type:
+            return rebuild_node(node, inputs)
     outputs = Apply(node.op, inputs, [placeholder(output) for output in node.outputs]).outputs
     return _with_source_lines(outputs, node)
 
@@ -213,11 +228,13 @@ def captured_variables(
 
 def source_line(variable: Variable) -> str | None:
     """Where the user's code made this variable, as `file:line`."""
+    return next(source_lines(variable), None)
+
+
+def source_lines(variable: Variable) -> Iterator[str]:
+    """A rewrite leaves those of all the variables that it merged."""
     for stack in getattr(variable.tag, "trace", ()):
-        for filename, line, *_ in reversed(stack):
-            if not _is_library(filename):
-                return f"{filename}:{line}"
-    return None
+        yield from islice((f"{file}:{line}" for file, line, *_ in reversed(stack) if not _is_library(file)), 1)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
-"""Check an op's derivatives in one call."""
+"""Check an op's derivatives, or a model's gradient, in one call."""
 
 from ofg.testing.backends import installed_backends
-from ofg.testing.check import CHECKS, check_op
+from ofg.testing.check import check_op
+from ofg.testing.checker import CHECKS
 from ofg.testing.findings import CheckFailed, Report, UncheckedWarning
+from ofg.testing.model import check_model
 
-__all__ = ["CHECKS", "CheckFailed", "Report", "UncheckedWarning", "check_op", "installed_backends"]
+__all__ = ["CHECKS", "CheckFailed", "Report", "UncheckedWarning", "check_model", "check_op", "installed_backends"]

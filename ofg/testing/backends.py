@@ -1,6 +1,6 @@
 """Compile graphs for the checks, on any backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,7 +9,7 @@ import pytensor
 from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.basic import Variable
 
-from ofg.testing.quick_linker import QuickLinker
+from ofg.testing.batches import Batch
 
 _MODES: dict[str, Any] = {
     "python": Mode("py", "fast_run").excluding("fusion"),
@@ -19,8 +19,6 @@ _MODES: dict[str, Any] = {
     "jax": "JAX",
 }
 BACKENDS = tuple(_MODES)
-# Rewriting takes most of the time of a check, and could mask a fault.
-_UNREWRITTEN = Mode(QuickLinker(), "None")
 
 
 def installed_backends() -> list[str]:
@@ -29,15 +27,22 @@ def installed_backends() -> list[str]:
     return [name for name in BACKENDS if (present[name] if name in present else find_spec(name))]
 
 
-class Program:
-    """Outputs as a function of arrays. By default it is the graph exactly as written, run by Python."""
+class Compiled:
+    """Outputs as a function of arrays, with a backend's usual rewrites. It is called as a tape's `Program` is."""
 
-    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable], backend: str | None = None) -> None:
-        mode = _UNREWRITTEN if backend is None else get_mode(_MODES[backend])
+    max_width = 1
+
+    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
+        self._function = function
+
+    @classmethod
+    def on(cls, backend: str, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Compiled:
+        mode = get_mode(_MODES[backend])
         # Even the Python linker would compile C for inner graphs, which takes seconds.
         with pytensor.config.change_flags(cxx=pytensor.config.cxx if backend == "c" else ""):
-            self._function = pytensor.function(list(inputs), list(outputs), mode=mode, on_unused_input="ignore")
-        self._function.trust_input = True
+            function = pytensor.function(list(inputs), list(outputs), mode=mode, on_unused_input="ignore")
+        function.trust_input = True
+        return cls(function)
 
     def call_in_place(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run on these very arrays, and return the very results."""
@@ -48,10 +53,5 @@ class Program:
         """Run on copies, so that an op that misuses memory cannot spoil another check."""
         return [result.copy() for result in self.call_in_place([np.array(array) for array in arrays])]
 
-
-def finite_program(inputs: Sequence[Variable], outputs: Sequence[Variable], arrays: Sequence[np.ndarray]) -> Program:
-    """The graph as written, unless it needs PyTensor's stabilizing rewrites at this point, as many do."""
-    program = Program(inputs, outputs)
-    if all(np.isfinite(result).all() for result in program(arrays)):
-        return program
-    return Program(inputs, outputs, "python")
+    def batch(self, arguments: Sequence[Batch], forgiving: bool = False) -> list[Batch]:
+        return [result[..., None] for result in self([argument[..., 0] for argument in arguments])]

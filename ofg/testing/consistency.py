@@ -1,6 +1,6 @@
 """Checks that need no finite differences, and so hold for a deliberate surrogate gradient too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,10 @@ from pytensor.graph.traversal import toposort
 
 from ofg.autodiff.reverse import node_pullback
 from ofg.autodiff.rules import Mode
-from ofg.graph.rebuilding import dtype_of, is_stock, term_placeholder
-from ofg.testing.findings import CheckFailed, Comparison, compare_results, index_text
-from ofg.testing.routes import Derivative, Unavailable
-
-type Arrays = Mapping[int, np.ndarray]
+from ofg.graph.rebuilding import brief, dtype_of, is_stock, term_placeholder
+from ofg.testing.derivative import SCALE, Arrays, Derivative, Unavailable
+from ofg.testing.findings import CheckFailed, Comparison, index_text, largest_finite
+from ofg.testing.subject import Subject
 
 
 def require_match(found: Comparison, check: str, problem: str, **where: Any) -> None:
@@ -42,16 +41,16 @@ def check_float32_rules(outputs: Sequence[Variable]) -> None:
         if not getattr(node.op, "is_plain", False):
             for position, term in enumerate(node_pullback(node, list(map(term_placeholder, node.outputs)))):
                 if dtype_of(node.inputs[position]) == "float32" and dtype_of(term) == "float64":
-                    problem = f"when its inputs are float32, the derivative of {node.op} has the wrong dtype"
+                    problem = f"when its inputs are float32, the derivative of {brief(node.op)} has the wrong dtype"
                     where: dict[str, Any] = {"mode": "reverse", "order": 1, "input": str(position)}
                     raise CheckFailed("structure", problem, **where, expected="float32", actual="float64")
 
 
-def check_structure(derivative: Derivative, seeds: Arrays, check: str = "structure") -> None:
+def check_structure(derivative: Derivative, trial: Hashable = "all", check: str = "structure") -> None:
     """Each term has the shape of its primal, and is finite."""
     subject = derivative.subject
     primals = derivative.mode.sides(subject.point, subject.values)[1]
-    for target, term in derivative(seeds).items():
+    for target, term in derivative[trial].items():
         primal, where = primals[target], derivative.where | derivative.name_of(target)
         if term.shape != primal.shape:
             problem = "the derivative has the wrong shape"
@@ -69,61 +68,59 @@ def check_structure(derivative: Derivative, seeds: Arrays, check: str = "structu
             raise CheckFailed(check, "the derivative is not finite", **where, **details)
 
 
-def _require_same(
-    derivative: Derivative, expected: Arrays, actual: Arrays, scale: float, check: str, problem: str
-) -> None:
-    for target in derivative.targets:
-        found = compare_results(expected[target], actual[target], derivative.subject.rounding, scale)
-        require_match(found, check, problem, **derivative.where, **derivative.name_of(target))
+def _compare(subject: Subject, expected: np.ndarray, actual: np.ndarray, largest: float) -> Comparison:
+    """Two computations of one derivative, in which terms may have been as large as `largest`."""
+    tolerance = subject.tolerance
+    relative = max(subject.rounding, tolerance.rtol or 0) + tolerance.noise
+    allowed = max(relative * largest, 1e3 * subject.eps * subject.size) + tolerance.atol
+    return Comparison(expected.astype(float), actual.astype(float), np.broadcast_to(allowed, expected.shape))
 
 
-def _cancellation_scale(derivative: Derivative) -> float:
-    subject = derivative.subject
-    return subject.size * 1e3 * subject.eps / subject.rounding
+def _require_same(derivative: Derivative, expected: Arrays, actual: Arrays, check: str, problem: str) -> None:
+    for target in derivative.targets if expected is not actual else ():
+        if not np.array_equal(expected[target], actual[target]):
+            found = _compare(derivative.subject, expected[target], actual[target], largest_finite(expected[target]))
+            require_match(found, check, problem, **derivative.where, **derivative.name_of(target))
 
 
-def check_consistency(derivatives: Sequence[Derivative], seeds: Mapping[Mode, Arrays]) -> None:
+def check_consistency(derivatives: Sequence[Derivative]) -> None:
     """Each route is linear in its seeds and agrees with the others of its mode, and the modes are transposes."""
     first: dict[Mode, Derivative] = {}
     for derivative in derivatives:
-        given, scale = seeds[derivative.mode], _cancellation_scale(derivative)
-        results, reference = derivative(given), first.setdefault(derivative.mode, derivative)
-        scaled = derivative({i: -4 * seed for i, seed in given.items()})
-        problem = "the derivative is not linear in its seed: the seed times -4 did not give the result times -4"
-        _require_same(derivative, {i: -4 * r for i, r in results.items()}, scaled, scale, "consistency", problem)
+        results, reference = derivative["all"], first.setdefault(derivative.mode, derivative)
+        problem = f"the derivative is not linear in its seed: {SCALE} times that did not give {SCALE} times the result"
+        scaled = {target: SCALE * result for target, result in results.items()}
+        _require_same(derivative, scaled, derivative["scaled"], "consistency", problem)
         problem = f"the derivative differs from that of the route {reference.route.name!r}"
-        _require_same(derivative, reference(given), results, scale, "consistency", problem)
+        _require_same(derivative, reference["all"], results, "consistency", problem)
     if len(first) == len(Mode):
-        _check_dot_products(first[Mode.REVERSE], first[Mode.FORWARD], seeds)
+        _check_dot_products(first[Mode.REVERSE], first[Mode.FORWARD])
 
 
-def _check_dot_products(reverse: Derivative, forward: Derivative, seeds: Mapping[Mode, Arrays]) -> None:
-    subject, cotangents, tangents = reverse.subject, seeds[Mode.REVERSE], seeds[Mode.FORWARD]
-    pulled = {j: reverse({j: cotangents[j]}) for j in subject.of}
-    pushed = {i: forward({i: tangents[i]}) for i in subject.wrt}
+def _check_dot_products(reverse: Derivative, forward: Derivative) -> None:
+    subject, cotangents, tangents = reverse.subject, reverse.seeds.all, forward.seeds.all
     for i in subject.wrt:
         for j in subject.of:
-            sides = pulled[j][i] * tangents[i], np.where(cotangents[j] == 0, 0, pushed[i][j]) * cotangents[j]
-            scale = sum(abs(side).sum() for side in sides) + _cancellation_scale(reverse)
-            found = compare_results(np.asarray(sides[0].sum()), np.asarray(sides[1].sum()), subject.rounding, scale)
+            pulled, pushed = reverse["only", j][i], np.where(cotangents[j] == 0, 0, forward["only", i][j])
+            sides = pulled * tangents[i], pushed * cotangents[j]
+            left, right = (np.asarray(side.sum()) for side in sides)
+            found = _compare(subject, left, right, sum(abs(side).sum() for side in sides))
             problem = "the modes are not transposes: <pullback(c), t> differs from <c, pushforward(t)>"
             names = {"input": subject.input_names[i], "output": subject.output_names[j]}
             require_match(found, "consistency", problem, **forward.where, **names)
 
 
-def check_left_out(derivative: Derivative, seeds: Arrays) -> None:
+def check_left_out(derivative: Derivative) -> None:
     """Leaving out one seed is the same as making it zero."""
     subject, mode = derivative.subject, derivative.mode
-    term, names = mode.sides(("tangent of input", subject.input_names), ("cotangent of output", subject.output_names))[
-        0
-    ]
-    for position in derivative.seeds if len(derivative.seeds) > 1 else ():
-        rest = {i: seed for i, seed in seeds.items() if i != position}
+    sides = ("tangent of input", subject.input_names), ("cotangent of output", subject.output_names)
+    term, names = mode.sides(*sides)[0]
+    for position in derivative.placeholders if len(derivative.placeholders) > 1 else ():
         try:
-            partial = Derivative(subject, derivative.route, left_out=position)
-            check_structure(partial, rest, "left_out")
+            partial, trial = Derivative(subject, derivative.route, derivative.seeds, position), ("without", position)
+            check_structure(partial, trial, "left_out")
             problem = "the derivative differs from the one with zeros in its place"
-            _require_same(partial, derivative(rest), partial(rest), _cancellation_scale(partial), "left_out", problem)
+            _require_same(partial, derivative[trial], partial[trial], "left_out", problem)
         except Unavailable:
             continue
         except CheckFailed as failure:

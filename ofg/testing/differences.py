@@ -5,13 +5,15 @@ above. So we take a ladder of steps over both scales, extrapolate each three run
 among the results for each element of the output apart.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 _RATIO = 3.1  # not a round number, so that the rungs share no rounding pattern
 _SAFETY = 10
+STENCIL = 1, -1, 2, -2
 _LARGEST_STEP, _WIDEST_SPAN = 0.2, 1e12
 
 
@@ -22,22 +24,27 @@ class Estimate:
     kinked: np.ndarray  # where the slopes on the two sides differ
 
 
-@np.errstate(all="ignore")
-def slope(along: Callable[[float], np.ndarray], magnitude: float, eps: float, hidden_size: float = 0) -> Estimate:
-    """The derivative at zero of `along(s)`, which moves an input by `s` times its own `magnitude`.
+def ladders(magnitudes: Sequence[float], eps: float) -> np.ndarray:
+    """A column of steps for each direction, which moves an input by its `magnitude`. NaN fills the shorter ones."""
+    unit = np.clip(1 / np.asarray(magnitudes), 1 / _WIDEST_SPAN, _WIDEST_SPAN)
+    smallest = np.maximum(eps**0.45 * np.minimum(unit, 1), 8 * eps)
+    counts = np.maximum(np.log(_LARGEST_STEP * np.maximum(unit, 1) / smallest) // np.log(_RATIO) + 1, 6)
+    rungs = np.arange(counts.max())[:, None]
+    return np.where(rungs < counts, smallest * _RATIO**rungs, np.nan)
 
-    `hidden_size` is that of any terms that may have cancelled in its results.
+
+@np.errstate(all="ignore")
+def slope(
+    steps: np.ndarray, centre: np.ndarray, above: np.ndarray, below: np.ndarray, eps: float, hidden_size: Any = 0
+) -> Estimate:
+    """The derivative at `centre`, from the results at plus and minus each step. Rungs are on the first axis.
+
+    `hidden_size` is that of any terms that may have cancelled in the results.
     """
-    unit = float(np.clip(1 / magnitude, 1 / _WIDEST_SPAN, _WIDEST_SPAN))
-    smallest = max(eps**0.45 * min(unit, 1), 8 * eps)
-    count = int(np.log(_LARGEST_STEP * max(unit, 1) / smallest) / np.log(_RATIO)) + 1
-    steps = smallest * _RATIO ** np.arange(max(count, 6))[:, None]
-    centre = along(0.0)
-    above, below = (np.array([along(sign * step) for step in steps[:, 0]]) for sign in (1, -1))
     quotients = (above - below) / (2 * steps)
 
     # The smallest steps disagree only through rounding, so they measure it. The input is rounded too.
-    noise = np.nan_to_num(abs(np.diff(quotients[:4], axis=0)) * steps[:3]).max(axis=0)
+    noise = np.fmax.reduce(abs(np.diff(quotients[:4], axis=0)) * steps[:3], initial=0)
     rounding = (noise + eps * (abs(above) + abs(below) + abs(quotients) + hidden_size)) / steps
     once = quotients[:-1] + (quotients[:-1] - quotients[1:]) / (_RATIO**2 - 1)
     values = once[:-1] + (once[:-1] - once[1:]) / (_RATIO**4 - 1)
@@ -45,11 +52,18 @@ def slope(along: Callable[[float], np.ndarray], magnitude: float, eps: float, hi
     gaps = abs(np.diff(values, axis=0))
     values, errors = values[:-1], _SAFETY * rounding[:-3] + np.maximum(gaps, abs(values - once[:-1])[:-1] / _SAFETY)
     errors = np.where(np.isfinite(errors), errors, np.inf)
-    value, error = _choose(np.nan_to_num(values, posinf=0, neginf=0), errors)
+    value, error = _choose(np.where(np.isfinite(values), values, 0), errors)
 
-    bend = abs(above + below - 2 * centre) / steps
+    bend = abs(above[:3] + below[:3] - 2 * centre) / steps[:3]
     kinked = (bend[0] > _SAFETY * rounding[0]) & (bend[0] > bend[2] / 2)
     return Estimate(value, error, kinked)
+
+
+def fixed_slope(step: float, results: np.ndarray) -> Estimate:
+    """From the results at `STENCIL` times one step, for a function that is too rough for any smaller."""
+    near, far = (results[0] - results[1]) / (2 * step), (results[2] - results[3]) / (4 * step)
+    error = np.where(np.isfinite(near - far), abs(near - far) / _SAFETY, np.inf)
+    return Estimate(near + (near - far) / 3, error, np.zeros(near.shape, bool))
 
 
 def _choose(values: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,11 @@
 """What a check has to say: a failure and what it looks like, or a report of what was and was not checked."""
 
-from dataclasses import dataclass, field
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property
 
 import numpy as np
 
@@ -15,50 +20,63 @@ class Report:
     checked: list[str] = field(default_factory=list)  # each route that was checked, at each order
     unavailable: list[str] = field(default_factory=list)  # routes that PyTensor does not offer for this graph
     unchecked: list[str] = field(default_factory=list)  # derivatives that are null, or too noisy to confirm
+    noise: float = 0.0  # the relative error that was put down to the function's own noise
 
 
+@dataclass(eq=False, repr=False)
 class CheckFailed(AssertionError):
     """The attributes say where the fault is. Those that do not apply are None."""
 
-    def __init__(
-        self,
-        check: str,
-        problem: str,
-        *,
-        mode: str | None = None,
-        route: str | None = None,
-        order: int | None = None,
-        input: str | None = None,
-        output: str | None = None,
-        element: str | None = None,
-        expected: object = None,
-        actual: object = None,
-        looks_like: str | None = None,
-    ) -> None:
-        super().__init__(check, problem)
-        self.check, self.problem, self.mode, self.route, self.order = check, problem, mode, route, order
-        self.input, self.output, self.element = input, output, element
-        self.expected, self.actual, self.looks_like = expected, actual, looks_like
-        self.backend: str | None = None
-        self.seed: int | None = None
+    check: str
+    problem: str
+    _: KW_ONLY
+    backend: str | None = None
+    point: str | None = None
+    mode: str | None = None
+    route: str | None = None
+    order: int | None = None
+    input: str | None = None
+    output: str | None = None
+    term: str | None = None
+    parameter: str | None = None
+    element: str | None = None
+    row: int | tuple[int, ...] | None = None
+    op: str | None = None
+    source: str | None = None
+    cause: str | None = None
+    expected: object = None
+    actual: object = None
+    looks_like: str | None = None
+    hint: str | None = None
+    seed: int | None = None
+    values: dict[str, np.ndarray] | None = None  # of a model's variables at the point, which `initvals` takes
+
+    def __post_init__(self) -> None:
+        super().__init__(self.check, self.problem)
 
     def __str__(self) -> str:
-        names = [
-            "backend",
-            "mode",
-            "route",
-            "order",
-            "input",
-            "output",
-            "element",
-            "expected",
-            "actual",
-            "looks_like",
-            "seed",
-        ]
-        details = [(name.replace("_", " "), getattr(self, name)) for name in names]
+        details = [(each.name.replace("_", " "), getattr(self, each.name)) for each in fields(self)[2:-1]]
         lines = [f"  {name + ':':12}{value}" for name, value in details if value is not None]
         return "\n".join([f"The {self.check!r} check failed: {self.problem}", *lines])
+
+
+@contextmanager
+def reporting(seed: int) -> Iterator[Report]:
+    """A report to fill in, which warns of its gaps at the end."""
+    report, was_collecting = Report(seed), gc.isenabled()
+    gc.disable()  # a check keeps nearly all the graphs that it builds, so collecting only costs time
+    try:
+        yield report
+    except CheckFailed as failure:
+        failure.seed = seed
+        raise
+    finally:
+        if was_collecting:
+            gc.enable()
+    for notes in (report.checked, report.unavailable, report.unchecked):
+        notes[:] = dict.fromkeys(notes)
+    for gap in report.unchecked:
+        warnings.warn(gap, UncheckedWarning, stacklevel=4)
 
 
 @dataclass(frozen=True)
@@ -69,12 +87,12 @@ class Comparison:
     actual: np.ndarray
     allowed: np.ndarray
 
-    @property
+    @cached_property
     def excess(self) -> np.ndarray:
         with np.errstate(all="ignore"):
             same = (self.actual == self.expected) | (np.isnan(self.actual) & np.isnan(self.expected))
-            ratio = np.nan_to_num(abs(self.actual - self.expected) / self.allowed, nan=np.inf)
-        return np.where(same | np.isinf(self.allowed), 0, ratio)
+            ratio = abs(self.actual - self.expected) / self.allowed
+        return np.where(same | np.isinf(self.allowed), 0, np.fmin(ratio, np.inf))  # so NaN is the worst
 
     @property
     def fails(self) -> bool:
@@ -99,7 +117,7 @@ class Comparison:
             if not Comparison(-self.expected, self.actual, self.allowed).fails:
                 return "a wrong sign"
             if wrong.sum() > 1:
-                return f"a constant factor of {factor:.7g}"
+                return f"a constant factor of {factor:.{7 if abs(factor - 1) > 1e-6 else 10}g}"
         return f"a missing or wrong term, in {wrong.sum()} of {wrong.size} value(s) compared"
 
 

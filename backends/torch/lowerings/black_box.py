@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ofg.backends.torch.fx.builder import Builder, lowers, unsupported
 from ofg.backends.torch.fx.opaque_ops import Opaque, call_opaque
-from ofg.graph.rebuilding import placeholder
+from ofg.graph.rebuilding import brief, placeholder
 
 
 @lowers(Op)
@@ -27,7 +27,7 @@ def black_box(builder: Builder, node: Apply, *operands: Variable) -> list[Any]:
 
     given = [x for x in operands if has_tensor(x) or not builder.is_on_host(x)]  # all but such constants as None
     if not all(map(has_tensor, [*given, *node.outputs])):
-        raise unsupported(f"the op {node.op} ({type(node.op).__name__})")
+        raise unsupported(f"the op {brief(node.op)} ({type(node.op).__name__})")
     fixed = {x: builder.value(x) for x in operands if x not in given}
     likes = [builder.like(output.type.dtype) for output in node.outputs]
     shapes = [] if builder.eager else _shapes(builder, node)
@@ -40,7 +40,7 @@ def black_box(builder: Builder, node: Apply, *operands: Variable) -> list[Any]:
         try:
             node.op.perform(node, [values[x] for x in operands], cells)
         except MethodNotDefined as error:
-            raise unsupported(f"the op {node.op} ({type(node.op).__name__})") from error
+            raise unsupported(f"the op {brief(node.op)} ({type(node.op).__name__})") from error
         results = (x.type.filter(cell[0], allow_downcast=True) for x, cell in zip(node.outputs, cells, strict=True))
         return [torch.from_numpy(np.array(x, order="C")).to(**like) for x, like in zip(results, likes, strict=True)]
 

@@ -15,7 +15,7 @@ from ofg.backends.torch.fx.builder import Builder, Table, look_up, lowers, unsup
 from ofg.backends.torch.fx.checks import common_lengths, require
 from ofg.backends.torch.lowerings.black_box import black_box
 from ofg.backends.torch.lowerings.scalar import BY_KIND, BY_SCIPY_NAME, FUNCTIONS
-from ofg.graph.rebuilding import core_op
+from ofg.graph.rebuilding import brief, core_op
 
 # The scalar ops that take more than a function of operands of one dtype.
 _SCALAR_LOWERINGS: Table = {}
@@ -34,7 +34,7 @@ _IN_PLACE = {
 def working_dtype(op: Any, dtype: Any) -> str:
     """Torch stores the wide unsigned integers, but has no arithmetic for them."""
     if dtype == "uint64" and not isinstance(op, _MODULAR):
-        raise unsupported(f"the op {op} on uint64")
+        raise unsupported(f"the op {brief(op)} on uint64")
     return "int64" if dtype in ("uint16", "uint32", "uint64") else str(dtype)
 
 

@@ -29,7 +29,7 @@ from torch import linalg
 from ofg.backends.torch.fx.builder import Builder, Table, lowers, unsupported, with_lengths
 from ofg.backends.torch.fx.checks import require, require_same_length
 from ofg.backends.torch.runtime.memory import squeezed, unpack
-from ofg.graph.rebuilding import core_op
+from ofg.graph.rebuilding import brief, core_op
 
 BATCHED: Table = {}
 
@@ -163,7 +163,7 @@ def _exponential(builder: Builder, op: Any, matrix: Any) -> Any:
 @_routine(Eigh, Eigvalsh)
 def _eigen(builder: Builder, op: Any, matrix: Any, metric: Any = None) -> Any:
     if metric is not None:
-        raise unsupported(f"the op {op} with two matrices")
+        raise unsupported(f"the op {brief(op)} with two matrices")
     triangle = "L" if op.lower else "U"
     return unpack(linalg.eigh(matrix, triangle), 2) if isinstance(op, Eigh) else linalg.eigvalsh(matrix, triangle)
 
@@ -176,7 +176,7 @@ def _svd(builder: Builder, op: Any, matrix: Any) -> Any:
 @_routine(QR)
 def _qr(builder: Builder, op: Any, matrix: Any) -> Any:
     if op.pivoting or op.mode == "raw":
-        raise unsupported(f"the op {op}")
+        raise unsupported(f"the op {brief(op)}")
     q, r = unpack(linalg.qr(matrix, "reduced" if op.mode == "economic" else "complete"), 2)
     return r if op.mode == "r" else [q, r]
 

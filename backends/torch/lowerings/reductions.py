@@ -21,6 +21,7 @@ from ofg.backends.torch.lowerings.control import inline_call
 from ofg.backends.torch.lowerings.elementwise import working_dtype
 from ofg.backends.torch.lowerings.indexing import in_bounds
 from ofg.backends.torch.runtime.memory import may_alias, unpack
+from ofg.graph.rebuilding import brief
 
 type Axes = tuple[int, ...]
 
@@ -71,7 +72,7 @@ def _reduce(builder: Builder, node: Apply, x: Variable) -> Any:
     op, wanted, axes = node.op, node.outputs[0].type.dtype, _axes(node.op.axis, x)
     reduction = look_up(_REDUCTIONS, op.scalar_op)
     if reduction is None or (isinstance(op.scalar_op, ps.AND | ps.OR) and wanted != "bool"):
-        raise unsupported(f"the op {op}")
+        raise unsupported(f"the op {brief(op)}")
     if not axes:
         return builder.tensor(x, wanted)
     dtype = working_dtype(op.scalar_op, op.acc_dtype or wanted)

@@ -7,7 +7,7 @@ from pytensor.link.jax.dispatch import jax_funcify
 
 import ofg
 from ofg.testing import CHECKS, CheckFailed, UncheckedWarning, check_op
-from ofg.testing.differences import slope
+from ofg.testing.differences import ladders, slope
 from tests.ofg.testing.correct_ops import CORRECT, check
 from tests.ofg.testing.planted_faults import FAULTS, XY, Wave, X, reverse, ruled, wave
 from tests.support import run_python
@@ -137,6 +137,14 @@ def test_the_fixture_runs_a_test_on_each_backend(tmp_path):
         ((pt.exp, X), {"order": 9}, ValueError, "from 1 to 4"),
         ((pt.exp, X), {"checks": ["speed"]}, ValueError, "no check 'speed'"),
         ((pt.exp, X), {"checks": []}, ValueError, "No check was chosen"),
+        ((pt.exp, X), {"modes": "sideways"}, ValueError, "no mode 'sideways'"),
+        ((pt.exp, X), {"modes": []}, ValueError, "No mode was chosen"),
+        ((pt.exp, X), {"atol": np.nan}, ValueError, "atol must be a finite number"),
+        ((pt.exp, X), {"constraints": "simplex"}, TypeError, "must map positions to names"),
+        ((pt.exp, X), {"constraints": {1: "simplex"}}, ValueError, "dense floating-point input, not 1"),
+        ((pt.exp, X), {"constraints": {0: "round"}}, ValueError, "no constraint 'round'"),
+        ((pt.exp, X), {"constraints": {0: "simplex"}}, ValueError, "must sum to 1"),
+        ((pt.exp, -np.eye(2)), {"constraints": {0: "positive_definite"}}, ValueError, "eigenvalues above 0"),
         ((pt.exp, X), {"backends": "abacus"}, ValueError, "no backend 'abacus'"),
     ],
 )
@@ -148,6 +156,8 @@ def test_bad_arguments_are_refused(arguments, options, error, message):
 @pytest.mark.parametrize("scale", [1e-9, 1e-3, 1, 1e5])
 def test_the_error_estimate_is_a_tight_bound(scale):
     for x in scale * np.random.default_rng(0).uniform(0.5, 2, 50):
-        found = slope(lambda s, x=x: np.array([np.sin(x + s * x), np.log(x + s * x)]), x, np.finfo(float).eps)
+        steps = ladders([x], eps := np.finfo(float).eps)
+        sides = (np.hstack([np.sin(x + s * x), np.log(x + s * x)]) for s in (0 * steps[0], steps, -steps))
+        found = slope(steps, *sides, eps)
         assert (abs(found.value - [x * np.cos(x), 1]) <= found.error).all()
         assert (found.error < 1e-7 * np.array([x, 1])).all()
