@@ -14,11 +14,26 @@ from benchmarks.libraries import JAX, OFG, TORCH
 from benchmarks.results import row
 from benchmarks.timing import race
 
+
+def kalman_step(xp, mean, P, A, Q, H, R, y):
+    mean, P = A @ mean, A @ P @ P.T @ A.T + Q @ Q.T
+    S, innovation = H @ P @ H.T + R @ R.T, y - H @ mean
+    gain = xp.linalg.solve(S, H @ P).T
+    surprise = innovation @ xp.linalg.solve(S, innovation) + xp.log(xp.linalg.det(S))
+    return mean + gain @ innovation, P - gain @ S @ gain.T, -surprise / 2
+
+
+def kalman_shapes(n):
+    k = {2: 2, 20: 4, 200: 8}[n]
+    return [(k,), *[(k, k)] * 5, (k,)]
+
+
 # Each formula, and its arrays' shapes for n rows.
 CASES = {
     "`softmax`": (FEATURES["`softmax`, rows of 128"].formula, lambda n: [(n, 3)]),
     "`logaddexp`": (logaddexp, lambda n: [(n, 3), (n, 3)]),
     "`op`: layer norm": (layer_norm, lambda n: [(n, 3), (3,), (3,)]),
+    "`op`: Kalman step": (kalman_step, kalman_shapes),
 }
 
 

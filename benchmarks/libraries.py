@@ -110,6 +110,7 @@ JAX = library(
     diagonal=jnp.diagonal,
     linalg=SimpleNamespace(
         cholesky=jnp.linalg.cholesky,
+        det=jnp.linalg.det,
         **{name: getattr(jax.scipy.linalg, name) for name in ("cho_solve", "solve_triangular", "solve")},
     ),
     quarters=lambda x: jnp.split(x, 4),
@@ -127,6 +128,7 @@ TORCH = library(
     gammaln=torch.lgamma,
     scan=torch_scan,
     stack=torch.stack,
+    linalg=torch.linalg,
     quarters=lambda x: x.chunk(4),
     add_at=lambda x, positions, y: x.index_add(0, positions, y),
     set_odd=lambda x, y: x.slice_scatter(y, start=1, step=2),

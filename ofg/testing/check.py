@@ -31,26 +31,53 @@ def check_op(
     atol: float = 0.0,
     seed: int = 0,
 ) -> Report:
-    """Check the derivatives of an op, or of a function of PyTensor variables, at the point `arrays`.
-
-    Raises `CheckFailed`, an `AssertionError`, at the first fault. Warns of any derivative that it could not
-    check, and returns a `Report`.
+    """Check the derivatives of an op, or of a function of PyTensor variables, at a point.
 
     Parameters
     ----------
-    order
+    f : callable
+        Give it any static settings with a `lambda` or `functools.partial`.
+    *arrays : array_like or sparse matrix
+        The point. If it has zeros, ones or equal entries, which hide faults, one nearby is checked too.
+    order : int
         The highest order of derivative, from 1 to 4.
-    checks
+    modes : {"reverse", "forward"} or a list of them, optional
+        The modes that `f` must have. By default, whichever it has, with a warning if one is missing.
+    checks : str or list of str
         Names from `CHECKS`. For a deliberate surrogate gradient, leave out "finite_differences" and "pattern".
-    wrt
+    wrt : int or list of int, optional
         Positions of the inputs to differentiate in. By default, all the floating-point ones.
-    backends
+    constraints : mapping, optional
+        For the position of an input, one or more sets that it must stay in: "positive", "ordered", "simplex",
+        "symmetric" or "positive_definite". They speak of the last axis, or the last two.
+    backends : str or list of str
         Any of "python", "c", "numba", "torch" and "jax". Each compiles the values and derivatives with its
         usual rewrites, and must agree with the unrewritten graph, on which the checks are run.
-    rtol
+    rtol : float, optional
         The relative error allowed on top of the finite differences' own. By default 1e-7, or 4e-4 in float32.
-    seed
+        If it is given, an entry below 1% of the largest between its input and output is allowed as much as one of 1%.
+    atol : float
+        The absolute error allowed in each entry of the Jacobian.
+    seed : int
         For the random tangents, cotangents and directions.
+
+    Returns
+    -------
+    Report
+        Each entry of its `unchecked` also gives an `UncheckedWarning`.
+
+    Raises
+    ------
+    CheckFailed
+        At the first fault. It is an `AssertionError`.
+
+    Examples
+    --------
+    >>> import pytensor.tensor as pt
+    >>> from ofg.testing import check_op
+    >>> report = check_op(lambda p: (p * pt.log(p)).sum(), [0.2, 0.8], constraints={0: "simplex"})
+    >>> report.checked[0]
+    'reverse, by grad, pullback and Lop'
     """
     if not callable(f):
         raise TypeError(f"f must be an op or a function of PyTensor variables, not {type(f).__name__}.")

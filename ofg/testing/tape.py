@@ -119,7 +119,8 @@ class Tape:
     def _result(self, variable: Any, operands: tuple[int, ...], call: Any) -> int:
         node, op = variable.owner, variable.owner.op
         if type(op) is Blockwise and isinstance(op.core_op, StockOpFromGraph) and not op.batch_ndim(node):
-            node = Apply(op := op.core_op, node.inputs, list(map(placeholder, node.outputs)))
+            node = Apply(op.core_op, node.inputs, list(map(placeholder, node.outputs)))
+            op = node.op
         if (kind := self._kinds.get(id(op))) is None:
             kind = self._kinds[id(op)] = op, self._kind_of(op)
         if kind[1] == _IDENTITY:

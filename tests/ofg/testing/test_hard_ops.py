@@ -241,6 +241,12 @@ def test_sparse_stock_ops_are_right_in_both_modes(function):
     assert "forward over reverse, by ofg.jvp" in check_op(function, MATRIX.tocsc(), 1.7).checked
 
 
+def test_jvp_takes_a_sparse_tangent_through_a_product():
+    a, tangent, v = sparse.csr_matrix(), sparse.csr_matrix(), pt.dvector()
+    point = {a: scipy.sparse.csr_matrix(MATRIX), tangent: scipy.sparse.csr_matrix(MATRIX * MATRIX), v: X}
+    assert_allclose(evaluate(ofg.jvp(sparse.dot(a, v), a, tangent), point, PLAIN), MATRIX.toarray() ** 2 @ X)
+
+
 # Points that hide faults
 
 DROPPED_TRANSPOSE = ruled(lambda a: a @ a, pullback=lambda i, o, g: g[0] @ i[0] + i[0] @ g[0])
