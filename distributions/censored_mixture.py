@@ -69,7 +69,7 @@ def _dtype(whole: Any, columns: dict[str, Any], observed: Any) -> str:
 
 
 class _Censored(Distribution):
-    def __new__(cls, name: str, *args: Any, observed: Any = None, **kwargs: Any) -> Any:
+    def __new__(cls, name: str, *args: Any, observed: Any = None, **kwargs: Any) -> pt.TensorVariable:  # type: ignore[misc]
         if not (observed is None or isinstance(observed, Variable)):
             observed = read_numbers("observed", observed)
             observed = _onto_limits(observed, kwargs) if observed.dtype == "float32" else observed
@@ -115,6 +115,16 @@ class Censored(_Censored):
         A pair `(low, high)`: a row was recorded only if `low < X <= high`. Either may be None, or differ by row.
     counts
         How many times each row occurred.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import Censored
+    >>> with pm.Model() as model:
+    ...     life = pm.Exponential.dist(pm.HalfNormal("rate"))
+    ...     hours = Censored("hours", life, event=[1, 0], observed=[2.0, 3.0])
+    >>> model.compile_logp(hours, sum=False)({"rate_log__": 0.0})[0].tolist()
+    [-2.0, -3.0]
     """
 
     rv_type = CensoredRV
@@ -150,6 +160,15 @@ class CensoredMixture(_Censored):
         A list with one distribution for each component, or one distribution whose last axis runs over them.
     lower, upper, event, censoring, interval_end, truncation, counts
         As for `Censored`. Truncation conditions the whole mixture.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import CensoredMixture
+    >>> never, sometime = pm.DiracDelta.dist(float("inf")), pm.Exponential.dist(1.0)
+    >>> life = CensoredMixture.dist([0.25, 0.75], [never, sometime], upper=100.0)
+    >>> pm.math.exp(pm.logp(life, 100.0)).eval().round(6).item()
+    0.25
     """
 
     rv_type = CensoredMixtureRV

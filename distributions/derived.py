@@ -1,5 +1,6 @@
 """What can be derived from a censored variable, whether it is ours or in PyMC's spelling."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pymc as pm
@@ -7,6 +8,7 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size, convert_dims
 from pymc.logprob.abstract import MeasurableOp
 from pymc.pytensorf import resolve_shapes
+from pytensor.tensor import TensorLike, TensorVariable
 
 from ofg.distributions.censored_rv import CensoredMixtureRV, unscaled
 from ofg.distributions.censoring import Clipping
@@ -38,10 +40,29 @@ def _read(rv: Any) -> tuple[Mixture, Study]:
     return mixture, Study()
 
 
-def membership(rv: Any, model: Any = None) -> Any:
-    """The probability that each row of `rv` came from each component, on a new last axis.
+def membership(rv: TensorVariable, model: pm.Model | None = None) -> TensorVariable:
+    """The probability that each row of a mixture came from each component.
 
-    `rv` is a mixture, censored or not. If it is observed, the rows are its data, and otherwise its own value.
+    Parameters
+    ----------
+    rv : TensorVariable
+        A mixture, censored or not. If it is observed, the rows are its data, and otherwise its own value.
+    model : pymc.Model, optional
+        By default, that of the `with` statement.
+
+    Returns
+    -------
+    TensorVariable
+        With the components on a new last axis. Name it with `pm.Deterministic`.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import CensoredMixture, membership
+    >>> with pm.Model():
+    ...     y = CensoredMixture("y", [0.5, 0.5], pm.Normal.dist([-1.0, 1.0]), upper=9.0, observed=[0.0, 9.0])
+    ...     membership(y).eval().round(3).tolist()
+    [[0.5, 0.5], [0.0, 1.0]]
     """
     (mixture, study), model, node = _read(rv), pm.modelcontext(model), _node_of(rv)
     if mixture.is_single and not isinstance(node.op, CensoredMixtureRV):
@@ -62,23 +83,83 @@ def _curves(rv: Any, times: Any, *events: Event) -> list[Any]:
     return [pt.moveaxis(curve, range(times.ndim), range(-times.ndim, 0)) for curve in curves]
 
 
-def survival(rv: Any, times: Any) -> Any:
-    """P(X > t) for each row of `rv`, with the times on a new last axis.
+def survival(rv: TensorVariable, times: TensorLike) -> TensorVariable:
+    """The survival curve, P(X > t).
 
-    X is the variable before any limit or `truncation`. Rows follow the parameters, as after `pm.set_data`.
+    Parameters
+    ----------
+    rv : TensorVariable
+        A univariate variable. X is that before any limit or `truncation`.
+    times : array_like
+
+    Returns
+    -------
+    TensorVariable
+        A curve for each row, with the times on a new last axis. Rows follow the parameters, as after `pm.set_data`.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import survival
+    >>> survival(pm.Exponential.dist([1.0, 2.0]), [0.0, 1.0]).eval().round(3).tolist()
+    [[1.0, 0.368], [1.0, 0.135]]
     """
     return pt.exp(*_curves(rv, times, Window.ABOVE))
 
 
-def hazard(rv: Any, times: Any) -> Any:
-    """The density at t over P(X >= t), laid out as `survival` is."""
+def hazard(rv: TensorVariable, times: TensorLike) -> TensorVariable:
+    """The hazard curve: the density at t over P(X >= t).
+
+    Parameters
+    ----------
+    rv : TensorVariable
+        A univariate variable. X is that before any limit or `truncation`.
+    times : array_like
+
+    Returns
+    -------
+    TensorVariable
+        A curve for each row, with the times on a new last axis. Rows follow the parameters, as after `pm.set_data`.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import hazard
+    >>> hazard(pm.Weibull.dist(2.0, 1.0), [1.0, 100.0]).eval().round(3).tolist()
+    [2.0, 200.0]
+    """
     return pt.exp(pt.sub(*_curves(rv, times, Status.NONE, Status.RIGHT)))
 
 
-def uncensored(name: str, rv: Any, model: Any = None, *, dims: Any = None) -> Any:
-    """Name in the model a draw from the distribution behind `rv`, before any limit or `truncation`.
+def uncensored(
+    name: str, rv: TensorVariable, model: pm.Model | None = None, *, dims: str | Sequence[str] | None = None
+) -> TensorVariable:
+    """Add to the model a draw from the distribution behind a censored variable, before any limit or `truncation`.
 
-    By default it has the dims of `rv`. It is drawn only when a predictive sampler's `var_names` holds its name.
+    Parameters
+    ----------
+    name : str
+        It is drawn only when a predictive sampler's `var_names` holds this.
+    rv : TensorVariable
+        A `Censored`, a `CensoredMixture` or a `pm.Censored`.
+    model : pymc.Model, optional
+        By default, that of the `with` statement.
+    dims : str or sequence of str, optional
+        By default, those of `rv`.
+
+    Returns
+    -------
+    TensorVariable
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import Censored, uncensored
+    >>> with pm.Model():
+    ...     reading = Censored("reading", pm.Normal.dist(100.0, 1.0), upper=5.0)
+    ...     truth = uncensored("truth", reading)
+    >>> bool(pm.draw(truth, random_seed=0) > 5)
+    True
     """
     node, model = _node_of(rv), pm.modelcontext(model)
     if not (isinstance(node.op, CensoredMixtureRV) or is_clip(node.op)):

@@ -35,6 +35,14 @@ class LogLogistic(FamilyDistribution):
         The shape. Above 1, the hazard rises and then falls.
     scale
         The median.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import LogLogistic
+    >>> life = LogLogistic.dist(alpha=2.0, scale=5.0)
+    >>> pm.math.exp(pm.logcdf(life, 5.0)).eval().round(4).item()
+    0.5
     """
 
     definition = Definition(
@@ -55,6 +63,14 @@ class Gompertz(FamilyDistribution):
         The shape. The hazard starts at `eta / scale`.
     scale
         The time in which the hazard grows by a factor of e.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import Gompertz
+    >>> life = Gompertz.dist(eta=1.0, scale=1.0)
+    >>> pm.math.exp(pm.logcdf(life, 1.0)).eval().round(4).item()
+    0.8206
     """
 
     definition = Definition("Gompertz", families.GOMPERTZ, _POSITIVE, "eta > 0, scale > 0", icdf=_gompertz_quantile)
@@ -75,6 +91,14 @@ class GeneralizedGamma(FamilyDistribution):
         Any number but zero. At 1 this is a gamma distribution.
     scale
         The unit of X.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import GeneralizedGamma
+    >>> life = GeneralizedGamma.dist(a=1.0, power=2.0, scale=1.0)
+    >>> pm.math.exp(pm.logcdf(life, 1.0)).eval().round(4).item()
+    0.6321
     """
 
     definition = Definition(

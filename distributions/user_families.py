@@ -65,6 +65,25 @@ def define_family(
         Whether the values are whole numbers.
     icdf
         A function of `probability, *parameters`. Without it, draws and quantiles are found by bisection.
+
+    Returns
+    -------
+    type
+        A subclass of `pm.Distribution`.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> from ofg.distributions import define_family
+    >>> Rayleigh = define_family(
+    ...     "Rayleigh",
+    ...     logp=lambda x, scale: pm.math.log(x / scale**2) - (x / scale) ** 2 / 2,
+    ...     logccdf=lambda x, scale: -((x / scale) ** 2) / 2,
+    ...     support=(0, None),
+    ...     positive=["scale"],
+    ... )
+    >>> pm.logccdf(Rayleigh.dist(scale=1.0), 40.0).eval().item()
+    -800.0
     """
     if logcdf is None and logccdf is None:
         raise TypeError(f"{name} needs a tail: give logcdf, logccdf or both.")

@@ -22,17 +22,34 @@ from ofg.graph import trees
 from ofg.graph.rebuilding import captured_variables, cast_term, is_elementwise_op, placeholder, zero_term
 
 
-def implicit(residual: Callable[[Any], Any], solution: Any) -> Any:
-    """`solution`, differentiated through `residual(solution) == 0`, whatever computed it.
+def implicit[T](residual: Callable[[T], object], solution: T) -> T:
+    """Differentiate a solution through its equations, whatever computed it.
+
+    Elementwise equations cost one division. Coupled ones take a dense Jacobian and a linear solve, whose time is cubic
+    in the number of unknowns. Nothing checks that the solver converged.
 
     Parameters
     ----------
-    residual
-        A function of the unknowns that gives as many equations. Derivatives reach every variable that it uses.
-    solution
-        A variable, or nested lists, tuples and dicts of them. It needs no derivative of its own.
+    residual : callable
+        A function of the unknowns that gives as many values, which are zero at the solution. Derivatives reach every
+        variable that it uses.
+    solution : TensorVariable, or nested lists, tuples and dicts of them
+        It needs no derivative of its own, so it may come from a scan, a bisection or a black box.
 
-    Elementwise equations are differentiated one by one. Coupled ones take a dense Jacobian and a linear solve.
+    Returns
+    -------
+    TensorVariable, or nested as `solution` is
+        The same values, with the derivatives that the equations imply.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dscalar()
+    >>> root = ofg.implicit(lambda z: z**2 - x, pt.round(pt.sqrt(x)))
+    >>> pytensor.grad(root, x).eval({x: 4.0}).item()
+    0.25
     """
     return solved(residual, solution, is_elementwise=False)
 

@@ -8,6 +8,7 @@ from pytensor.compile.builders import SymbolicOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, unflatten_index_variables
 
@@ -19,27 +20,72 @@ from ofg.rewriting.positions import register_pass
 
 
 def inc_subtensor(
-    x: Any,
-    y: Any,
+    x: TensorVariable,
+    y: TensorLike,
     inplace: bool = False,
     set_instead_of_inc: bool = False,
     tolerate_inplace_aliasing: bool = False,
     ignore_duplicates: bool = False,
-) -> Any:
-    """The array that `x` was indexed from, with `y` added to that part: `inc_subtensor(a[1:], y)`.
+) -> TensorVariable:
+    """Add to a part of an array.
 
-    With `ignore_duplicates`, a repeated index adds only its last value, and the others get a zero
-    derivative. The two in-place options are accepted and ignored: the compiler works in place wherever that
-    is safe.
+    Parameters
+    ----------
+    x : TensorVariable
+        The part, as `a[index]`. The index may be basic, advanced or boolean.
+    y : tensor_like
+        What to add. It broadcasts to the part.
+    inplace, tolerate_inplace_aliasing : bool
+        Accepted and ignored, as the compiler works in place wherever that is safe.
+    set_instead_of_inc : bool
+        As `set_subtensor`.
+    ignore_duplicates : bool
+        Whether a repeated index adds only its last value. The others then get a zero derivative.
+
+    Returns
+    -------
+    TensorVariable
+        A copy of `a`, with the sum in that part.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor.tensor as pt
+    >>> ofg.inc_subtensor(pt.zeros(3)[[0, 0]], [1.0, 2.0]).eval().tolist()
+    [3.0, 0.0, 0.0]
     """
     written = pt.inc_subtensor(x, y, set_instead_of_inc=set_instead_of_inc, ignore_duplicates=ignore_duplicates)
     return _as_our_op(written.owner)
 
 
-def set_subtensor(x: Any, y: Any, inplace: bool = False, tolerate_inplace_aliasing: bool = False) -> Any:
-    """The array that `x` was indexed from, with that part set to `y`: `set_subtensor(a[1:], y)`.
+def set_subtensor(
+    x: TensorVariable, y: TensorLike, inplace: bool = False, tolerate_inplace_aliasing: bool = False
+) -> TensorVariable:
+    """Set a part of an array. Where an index repeats, the last value is kept, and the others get a zero derivative.
 
-    A value that a repeated index overwrites gets a zero derivative.
+    Parameters
+    ----------
+    x : TensorVariable
+        The part, as `a[index]`. The index may be basic, advanced or boolean.
+    y : tensor_like
+        Its new value, which broadcasts.
+    inplace, tolerate_inplace_aliasing : bool
+        Accepted and ignored, as the compiler works in place wherever that is safe.
+
+    Returns
+    -------
+    TensorVariable
+        A copy of `a`, with `y` in that part.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> y = pt.dvector()
+    >>> written = ofg.set_subtensor(pt.zeros(3)[[0, 0]], y)
+    >>> pytensor.grad((written**2).sum(), y).eval({y: [5.0, 7.0]}).tolist()
+    [0.0, 14.0]
     """
     return inc_subtensor(x, y, set_instead_of_inc=True)
 

@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.type import float_dtypes
 
 from ofg.autodiff.reverse import possible_links
@@ -21,11 +22,33 @@ from ofg.graph.python_values import guard, has_python_value
 from ofg.graph.rebuilding import brief, captured_variables, copy_node, dtype_of, is_elementwise_op, placeholder, replay
 
 
-def piecewise(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:
-    """`if_true(*args)` where the condition holds, and `if_false(*args)` elsewhere.
+def piecewise(
+    condition: TensorLike, if_true: Callable[..., TensorLike], if_false: Callable[..., TensorLike], *args: TensorLike
+) -> TensorVariable:
+    """Choose between two elementwise functions. The one that is not taken adds exactly zero to every derivative.
 
-    The branches are elementwise functions, and each may return a constant. Pass them whatever they are
-    differentiated in: a part of a branch that uses no argument is computed outside, and not protected.
+    Parameters
+    ----------
+    condition : tensor_like
+    if_true, if_false : callable
+        Elementwise functions of `args`. Both are computed, and each may return a constant.
+    *args : tensor_like
+        Whatever the branches are differentiated in. A part of a branch that uses none is not protected.
+
+    Returns
+    -------
+    TensorVariable
+        `if_true(*args)` where the condition holds, and `if_false(*args)` elsewhere.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dvector()
+    >>> root = ofg.piecewise(x > 0, pt.sqrt, lambda x: 0, x)
+    >>> pytensor.grad(root.sum(), x).eval({x: [-1.0, 0.0, 4.0]}).tolist()
+    [0.0, 0.0, 0.25]
     """
     for name, branch in (("if_true", if_true), ("if_false", if_false)):
         if not callable(branch):

@@ -5,13 +5,13 @@ Values keep PyTensor's spelling where it has a good one, so that its rewrites an
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.tensor import special
+from pytensor.tensor import TensorLike, TensorVariable, special
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
@@ -26,28 +26,99 @@ type Axis = int | Sequence[int] | None
 type Axes = tuple[int, ...]
 
 
-def softmax(c: Any, axis: Axis = None) -> Any:
-    """exp(c), scaled to sum to one over `axis`, by default over all axes."""
+def softmax(c: TensorLike, axis: Axis = None) -> TensorVariable:
+    """`exp(c)`, scaled to sum to one. An entry of -inf has no weight, and a zero derivative.
+
+    Parameters
+    ----------
+    c : tensor_like
+    axis : int or sequence of int, optional
+        By default, all axes.
+
+    Returns
+    -------
+    TensorVariable
+        Of the shape of `c`.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> ofg.softmax([0.0, 0.0, float("-inf")]).eval().tolist()
+    [0.5, 0.5, 0.0]
+    """
     c = pt.as_tensor_variable(c)
     return _softmax(c, axis=_axes(axis, c))
 
 
-def log_softmax(c: Any, axis: Axis = None) -> Any:
-    """log(softmax(c)), without underflow."""
+def log_softmax(c: TensorLike, axis: Axis = None) -> TensorVariable:
+    """`log(softmax(c))`, without underflow.
+
+    Parameters
+    ----------
+    c : tensor_like
+    axis : int or sequence of int, optional
+        By default, all axes.
+
+    Returns
+    -------
+    TensorVariable
+        Of the shape of `c`.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> ofg.log_softmax([0.0, -1000.0]).eval().tolist()
+    [0.0, -1000.0]
+    """
     c = pt.as_tensor_variable(c)
     return _log_softmax(c, axis=_axes(axis, c))
 
 
-def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
-    """log(sum(exp(x))), without overflow."""
+def logsumexp(x: TensorLike, axis: Axis = None, keepdims: bool = False) -> TensorVariable:
+    """`log(sum(exp(x)))`, without overflow. A row that is all -inf has a zero derivative.
+
+    Parameters
+    ----------
+    x : tensor_like
+    axis : int or sequence of int, optional
+        By default, all axes.
+    keepdims : bool
+        Whether the summed axes stay, with length 1.
+
+    Returns
+    -------
+    TensorVariable
+
+    Examples
+    --------
+    >>> import ofg
+    >>> ofg.logsumexp([[1000.0, 1000.0], [0.0, -50.0]], axis=1).eval().round(3).tolist()
+    [1000.693, 0.0]
+    """
     x = pt.as_tensor_variable(x)
     axes = _axes(axis, x)
     result = _logsumexp(x, axis=axes)
     return pt.expand_dims(result, axes) if keepdims else result
 
 
-def logaddexp(*xs: Any) -> Any:
-    """log(exp(x1) + exp(x2) + ...), elementwise and without overflow."""
+def logaddexp(*xs: TensorLike) -> TensorVariable:
+    """`log(exp(x1) + exp(x2) + ...)`, elementwise and without overflow.
+
+    Parameters
+    ----------
+    *xs : tensor_like
+        One or more, which broadcast.
+
+    Returns
+    -------
+    TensorVariable
+
+    Examples
+    --------
+    >>> import ofg
+    >>> ofg.logaddexp([0.0, 1000.0], 0.0).eval().round(3).tolist()
+    [0.693, 1000.0]
+    """
     if not xs:
         raise TypeError("logaddexp needs at least one argument.")
     like = special.logaddexp(*xs)
@@ -239,6 +310,7 @@ def _from_log(node: Apply, producer: Producer) -> list[Variable] | None:
     while (source := producer(argument)) and isinstance(source.op, DimShuffle | Subtensor | AdvancedSubtensor):
         selections.append(source)
         argument = source.inputs[0]
+    result: Variable
     if found := softmax_of(argument, producer):
         result = log_softmax(*found)
     elif found := _sum_of_exp(argument, producer):
@@ -247,7 +319,7 @@ def _from_log(node: Apply, producer: Producer) -> list[Variable] | None:
         exponents = [_operand(ps.Exp, term, producer) for term in source.inputs]
         if None in exponents:
             return None
-        result = logaddexp(*exponents)
+        result = logaddexp(*cast(list[Variable], exponents))
     else:
         return None
     for selection in reversed(selections):

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal, overload
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.basic import MakeVector, Split
 from pytensor.tensor.type import integer_dtypes
 
@@ -22,10 +23,40 @@ _require = CheckAndRaise(
 )
 
 
-def split(x: Any, splits_size: Any, *, n_splits: int | None = None, axis: int = 0) -> Any:
-    """Cut `x` along an axis into pieces of these sizes. As in stock, a single piece is not put in a list.
+@overload
+def split(x: TensorLike, splits_size: TensorLike, *, n_splits: Literal[1], axis: int = 0) -> TensorVariable: ...  # type: ignore[overload-overlap]
+@overload
+def split(
+    x: TensorLike, splits_size: TensorLike, *, n_splits: int | None = None, axis: int = 0
+) -> list[TensorVariable]: ...
+def split(x: TensorLike, splits_size: TensorLike, *, n_splits: int | None = None, axis: int = 0) -> Any:
+    """Cut an array along an axis. The gradient writes each element once, and makes no array for an unused piece.
 
-    `n_splits` is needed only if the length of `splits_size` is not known until run time.
+    Parameters
+    ----------
+    x : tensor_like
+    splits_size : vector of int
+        The length of each piece. They may be symbolic, and zero.
+    n_splits : int, optional
+        Needed only if the length of `splits_size` is not known until run time.
+    axis : int
+
+    Returns
+    -------
+    list of TensorVariable
+        Views of `x`. As with `pt.split`, a single piece is not put in a list.
+
+    Raises
+    ------
+    ValueError
+        If a size is negative, or they do not sum to the axis's length: at once if that is known, or else at run time.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> head, tail = ofg.split([1.0, 2.0, 3.0], [1, 2])
+    >>> tail.eval().tolist()
+    [2.0, 3.0]
     """
     sizes = pt.as_tensor_variable(splits_size)
     if sizes.ndim != 1 or sizes.dtype not in integer_dtypes:

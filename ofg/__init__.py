@@ -18,7 +18,7 @@ from ofg.backends import torch as _torch  # noqa: F401  (registers a mode)
 from ofg.backends.numba.explain import explain
 from ofg.composite import stock_calls  # noqa: F401  (registers derivatives)
 from ofg.composite.connections import connections
-from ofg.composite.decorator import op
+from ofg.composite.decorator import TracedOp, op
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.gradients.implicit import implicit
 from ofg.gradients.indexing import inc_subtensor, set_subtensor
@@ -32,6 +32,7 @@ from ofg.rewriting.enabling import disable, enable
 __all__ = [
     "OpFromGraph",
     "RuleError",
+    "TracedOp",
     "connections",
     "disable",
     "enable",

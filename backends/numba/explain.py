@@ -13,7 +13,31 @@ class Explanation(str):
 
 
 def explain(function: Function) -> str:
-    """Describe each region of a function from `pytensor.function`, and give a reason for each other node."""
+    """Say which parts of a compiled function became ofg's loops, and why any other part did not.
+
+    Parameters
+    ----------
+    function : Function
+        From `pytensor.function`. PyMC's `compile_logp()` and `compile_dlogp()` are taken too.
+
+    Returns
+    -------
+    str
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dvector()
+    >>> with ofg.enable():
+    ...     total = pytensor.function([x], pt.exp(pt.sort(x)), mode="NUMBA")
+    >>> ofg.explain(total)
+    Fused: Exp
+    ...
+    Left to PyTensor, as ...: SortOp
+    """
+    function = getattr(function, "f", function)  # as PyMC wraps one
     if not isinstance(function, Function):
         raise TypeError(f"explain takes a function from pytensor.function, not {type(function).__name__}.")
     fgraph, linker = function.maker.fgraph, function.maker.linker

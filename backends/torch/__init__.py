@@ -29,6 +29,20 @@ def mode(*, device: Any = "cpu", compile: bool | Mapping[str, Any] = False, kern
         Whether to pass the graph to `torch.compile`, or the keyword arguments to pass with it.
     kernels
         Whether a graph that is not compiled so runs as ofg's own loops on the CPU, or as one Torch call for each op.
+
+    Returns
+    -------
+    Mode
+        With the default arguments, it is also registered as "OFG_TORCH".
+
+    Examples
+    --------
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> from ofg.backends.torch import mode
+    >>> x = pt.dvector()
+    >>> pytensor.function([x], (x**2).sum(), mode=mode(kernels=False))([1.0, 2.0]).item()
+    5.0
     """
     if not isinstance(compile, bool | Mapping):
         raise TypeError(f"compile must be a bool or a dict of arguments for torch.compile, not {compile!r}.")
@@ -47,6 +61,20 @@ def to_torch(function: Callable[..., Any], *, kernels: bool = True) -> Callable[
         It is called with PyTensor variables, once for each combination of dtypes, ranks and static arguments.
     kernels
         Whether it runs as ofg's own loops on CPU tensors, or as one Torch call for each op.
+
+    Returns
+    -------
+    callable
+        It takes tensors where `function` takes variables, and returns tensors.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import torch
+    >>> from ofg.backends.torch import to_torch
+    >>> total = to_torch(lambda x: ofg.logsumexp(x), kernels=False)
+    >>> torch.func.grad(total)(torch.zeros(2)).tolist()
+    [0.5, 0.5]
     """
     require_torch()
     from ofg.backends.torch.autograd.function import TorchFunction

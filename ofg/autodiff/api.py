@@ -1,13 +1,14 @@
 """`vjp` and `jvp`: derivative products of any graph."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor import TensorLike, TensorVariable
 
 from ofg.autodiff.forward import propagate
 from ofg.autodiff.links import Links, disconnected, is_disconnected, is_live, is_null, why_null
@@ -17,22 +18,80 @@ from ofg.graph.generators import with_next_generators
 from ofg.graph.rebuilding import cast_term, dtype_of, shapes_conflict, term_dtype, zero_term
 
 type Variables = Variable | Sequence[Variable]
+type Seeds = TensorLike | Sequence[TensorLike | None] | None
 type IfDisconnected = Literal["zero", "none", "disconnected"]
 type IfNull = Literal["raise", "return"]
 
 
+@overload
+def vjp(
+    outputs: Variables,
+    wrt: Variable,
+    cotangents: Seeds,
+    *,
+    return_disconnected: Literal["zero", "disconnected"] = "zero",
+    null_gradients: IfNull = "raise",
+) -> TensorVariable: ...
+@overload
+def vjp(
+    outputs: Variables,
+    wrt: Sequence[Variable],
+    cotangents: Seeds,
+    *,
+    return_disconnected: Literal["zero", "disconnected"] = "zero",
+    null_gradients: IfNull = "raise",
+) -> Sequence[TensorVariable]: ...
+@overload
+def vjp(
+    outputs: Variables,
+    wrt: Variable,
+    cotangents: Seeds,
+    *,
+    return_disconnected: IfDisconnected,
+    null_gradients: IfNull = "raise",
+) -> TensorVariable | None: ...
+@overload
+def vjp(
+    outputs: Variables,
+    wrt: Sequence[Variable],
+    cotangents: Seeds,
+    *,
+    return_disconnected: IfDisconnected,
+    null_gradients: IfNull = "raise",
+) -> Sequence[TensorVariable | None]: ...
 def vjp(
     outputs: Variables,
     wrt: Variables,
-    cotangents: Any,
+    cotangents: Seeds,
     *,
     return_disconnected: IfDisconnected = "zero",
     null_gradients: IfNull = "raise",
 ) -> Any:
-    """The cotangents of `wrt`, given one for each output: the vector-Jacobian product.
+    """Differentiate any graph in reverse mode: the vector-Jacobian product.
 
-    Outputs may repeat and depend on each other. The result has the form of `wrt`: a variable, a list or a
-    tuple. A cotangent may be None, for none. The two options are those of `pytensor.grad`.
+    Parameters
+    ----------
+    outputs, wrt : Variable, or list or tuple of them
+        They may repeat, and depend on each other.
+    cotangents : tensor_like or None, one for each output
+        The gradient of some final cost in that output, or None if the cost does not use it.
+    return_disconnected : {"zero", "none", "disconnected"}
+        What stands for a result that no seed reaches.
+    null_gradients : {"raise", "return"}
+        What to do if a result is undefined or not implemented.
+
+    Returns
+    -------
+    TensorVariable, or list or tuple of them
+        The gradient of that cost in each of `wrt`, in its dtype.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dvector()
+    >>> ofg.vjp(x**2, x, [1.0, 10.0]).eval({x: [3.0, 4.0]}).tolist()
+    [6.0, 80.0]
     """
     seeds = _seeds(outputs, cotangents, "output", "cotangent")
     targets = _variables(wrt, "wrt")
@@ -41,17 +100,75 @@ def vjp(
     return _deliver(terms, wrt, return_disconnected, null_gradients)
 
 
+@overload
+def jvp(
+    outputs: Variable,
+    wrt: Variables,
+    tangents: Seeds,
+    *,
+    return_disconnected: Literal["zero", "disconnected"] = "zero",
+    null_gradients: IfNull = "raise",
+) -> TensorVariable: ...
+@overload
+def jvp(
+    outputs: Sequence[Variable],
+    wrt: Variables,
+    tangents: Seeds,
+    *,
+    return_disconnected: Literal["zero", "disconnected"] = "zero",
+    null_gradients: IfNull = "raise",
+) -> Sequence[TensorVariable]: ...
+@overload
+def jvp(
+    outputs: Variable,
+    wrt: Variables,
+    tangents: Seeds,
+    *,
+    return_disconnected: IfDisconnected,
+    null_gradients: IfNull = "raise",
+) -> TensorVariable | None: ...
+@overload
+def jvp(
+    outputs: Sequence[Variable],
+    wrt: Variables,
+    tangents: Seeds,
+    *,
+    return_disconnected: IfDisconnected,
+    null_gradients: IfNull = "raise",
+) -> Sequence[TensorVariable | None]: ...
 def jvp(
     outputs: Variables,
     wrt: Variables,
-    tangents: Any,
+    tangents: Seeds,
     *,
     return_disconnected: IfDisconnected = "zero",
     null_gradients: IfNull = "raise",
 ) -> Any:
-    """The tangents of `outputs`, given one for each of `wrt`: the Jacobian-vector product.
+    """Differentiate any graph in forward mode: the Jacobian-vector product.
 
-    The result has the form of `outputs`. Otherwise this is as `vjp`.
+    Parameters
+    ----------
+    outputs, wrt : Variable, or list or tuple of them
+        They may repeat, and depend on each other.
+    tangents : tensor_like or None, one for each of `wrt`
+        How fast that variable moves, or None if it stays.
+    return_disconnected : {"zero", "none", "disconnected"}
+        What stands for a result that no seed reaches.
+    null_gradients : {"raise", "return"}
+        What to do if a result is undefined or not implemented.
+
+    Returns
+    -------
+    TensorVariable, or list or tuple of them
+        How fast each output moves, in its dtype.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dvector()
+    >>> ofg.jvp(x.prod(), x, [1.0, 0.0]).eval({x: [3.0, 4.0]}).item()
+    4.0
     """
     seeds = _seeds(wrt, tangents, "wrt", "tangent")
     targets = _variables(outputs, "outputs")

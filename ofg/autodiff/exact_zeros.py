@@ -90,6 +90,8 @@ def along(term: Term, raw: Any, slope: Slope, is_forward: bool) -> Term:
     if not isinstance(raw.type, DenseTensorType):
         return Term(raw)
     found, met = slope.hazards, term.met
+    if found is Hazard.NONE and not (slope.untaken or slope.zero or slope.infinite or term.pending or term.infinite):
+        return Term(raw, (), term.untaken, term.zero, (), met)  # as for most steps of a linear map
     pending, untaken, zero = either(term.pending, slope.untaken), term.untaken, either(term.zero, slope.zero)
     if Hazard.VARIES in found:
         pending, untaken = either(pending, untaken), ()

@@ -56,7 +56,19 @@ type LinearMap = Callable[[list[Variable]], Sequence[Variable]]
 
 
 class RuleError(TypeError, ValueError):
-    """A custom derivative rule has the wrong form, or returned the wrong thing."""
+    """A derivative rule has the wrong form, or returned the wrong thing. The message names the rule and its line.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor.tensor as pt
+    >>> double = ofg.op(lambda x: 2 * x)
+    >>> rule = double.pullback(lambda inputs, outputs, cotangents: [*cotangents, *cotangents])
+    >>> x = pt.dscalar()
+    >>> ofg.vjp(double(x), x, 1.0)
+    Traceback (most recent call last):
+    ofg.autodiff.reverse.RuleError: The pullback...
+    """
 
 
 def exact_table(node: Apply) -> Table | None:

@@ -1,5 +1,6 @@
 """`connections`: an op's table of links, for people and for programs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any, Literal
@@ -72,10 +73,27 @@ class Connections:
         return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{footer}"
 
 
-def connections(call: Any) -> Connections:
+def connections(call: Variable | Sequence[Variable] | OpFromGraph) -> Connections:
     """Say whether each input-output pair of an op is connected, disconnected or null, and why it is null.
 
-    `call` is what calling the op returned, or one of its outputs, or an `OpFromGraph` itself.
+    Parameters
+    ----------
+    call : Variable, list of them, or OpFromGraph
+        What calling any op returned, or one of its outputs, or the op itself.
+
+    Returns
+    -------
+    Connections
+        It prints as a table. `table[i, j]` is the kind of link from input i, by position or name, to output j,
+        `table.reason(i, j)` says why it is null, and `table.tolist()` gives all the rows.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor.tensor as pt
+    >>> filled = ofg.op(lambda x, like: x * pt.ones(like.shape))
+    >>> ofg.connections(filled(pt.dscalar(), pt.dvector())).tolist()
+    [['connected'], ['disconnected']]
     """
     node = _node_of(call)
     own_names = getattr(node.op, "input_names", [None] * len(node.inputs))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from itertools import islice
 from numbers import Number
-from typing import Any, overload
+from typing import Any, Protocol, overload
 from uuid import uuid4
 
 import numpy as np
@@ -56,17 +56,26 @@ class _Tracer:
         return {mode: Rule(mode, rule, self.static, self.from_python, self.trees) for mode, rule in rules}
 
 
-class TracedOp(HoldsFunctions):
-    """A function of PyTensor variables, each call of which becomes one `OpFromGraph` node."""
+class TracedOp[**P, R](HoldsFunctions):
+    """A function of PyTensor variables, each call of which becomes one `OpFromGraph` node. `op` makes one.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor.tensor as pt
+    >>> isinstance(ofg.op(pt.tanh)(pt.dvector()).owner.op, ofg.OpFromGraph)
+    True
+    """
 
     revision = 0  # at which its rules last changed
     _is_in_use = _checkpoint = False
 
-    def __init__(self, function: Callable[..., Any], inline: bool | None = None, checkpoint: bool = False) -> None:
+    def __init__(self, function: Callable[P, R], inline: bool | None = None, checkpoint: bool = False) -> None:
         if not callable(function):
             raise TypeError(f"@ofg.op decorates a function, not {type(function).__name__}.")
         update_wrapper(self, function, updated=())
-        self._function, self._inline, self._checkpoint = function, inline, checkpoint
+        self._function: Callable[..., Any] = function
+        self._inline, self._checkpoint = inline, checkpoint
         self._name = getattr(function, "__name__", type(function).__name__)
         self._signature = signature_of(function)
         if next(iter(self._signature.parameters), None) == "self":
@@ -79,11 +88,61 @@ class TracedOp(HoldsFunctions):
         self._traces = Traces[_Trace]()
 
     def pullback[F: Callable[..., Any]](self, rule: F) -> F:
-        """Set the reverse rule, `rule(inputs, outputs, cotangents)`, which returns a term per input."""
+        """Set the reverse rule. It gives forward mode too, unless that has its own.
+
+        Parameters
+        ----------
+        rule : callable
+            `rule(inputs, outputs, cotangents)` takes three lists, and any static setting that it names. It returns a
+            cotangent for each input, or None for one that has no effect.
+
+        Returns
+        -------
+        callable
+            `rule`, so that this serves as a decorator.
+
+        Examples
+        --------
+        >>> import ofg
+        >>> import pytensor
+        >>> import pytensor.tensor as pt
+        >>> snap = ofg.op(lambda x: pt.round(x))
+        >>> @snap.pullback
+        ... def straight_through(inputs, outputs, cotangents):
+        ...     return cotangents
+        >>> x = pt.dscalar()
+        >>> pytensor.grad(snap(x) * x, x).eval({x: 2.25}).item()
+        4.25
+        """
         return self._set_rule(Mode.REVERSE, rule)
 
     def pushforward[F: Callable[..., Any]](self, rule: F) -> F:
-        """Set the forward rule, `rule(inputs, tangents)`, which returns a term per output."""
+        """Set the forward rule. It gives reverse mode too, unless that has its own.
+
+        Parameters
+        ----------
+        rule : callable
+            `rule(inputs, tangents)` takes two lists, and also `outputs` and any static setting that it names.
+            It returns a tangent for each output.
+
+        Returns
+        -------
+        callable
+            `rule`, so that this serves as a decorator.
+
+        Examples
+        --------
+        >>> import ofg
+        >>> import pytensor
+        >>> import pytensor.tensor as pt
+        >>> growth = ofg.op(lambda x: pt.expm1(x))
+        >>> @growth.pushforward
+        ... def _(inputs, tangents, outputs):
+        ...     return (outputs[0] + 1) * tangents[0]
+        >>> x = pt.dscalar()
+        >>> pytensor.grad(growth(x), x).eval({x: 0.0}).item()
+        1.0
+        """
         return self._set_rule(Mode.FORWARD, rule)
 
     def made(self, op: Op) -> bool:
@@ -98,7 +157,7 @@ class TracedOp(HoldsFunctions):
             self.revision = revisions.advance()
         return rule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -259,15 +318,43 @@ def _is_array(value: Any) -> bool:
     return shape(value) is not None
 
 
+class _Decorator(Protocol):
+    def __call__[**P, R](self, function: Callable[P, R], /) -> TracedOp[P, R]: ...
+
+
 @overload
-def op(function: Callable[..., Any], /, *, inline: bool | None = None, checkpoint: bool = False) -> TracedOp: ...
+def op[**P, R](
+    function: Callable[P, R], /, *, inline: bool | None = None, checkpoint: bool = False
+) -> TracedOp[P, R]: ...
 @overload
-def op(*, inline: bool | None = None, checkpoint: bool = False) -> Callable[[Callable[..., Any]], TracedOp]: ...
+def op(*, inline: bool | None = None, checkpoint: bool = False) -> _Decorator: ...
 def op(function: Any = None, /, *, inline: bool | None = None, checkpoint: bool = False) -> Any:
     """Turn a function of PyTensor variables into an op that takes any dtype, rank and static shape.
 
-    Positional arguments are the op's inputs, and keyword-only arguments are static. The arguments and the result
-    may be nested lists, tuples and dicts. `inline` and `checkpoint` are as for `OpFromGraph`.
+    Parameters
+    ----------
+    function : callable
+        Its positional arguments are the op's inputs, and its keyword-only arguments are static settings. Arguments and
+        results may be nested lists, tuples and dicts.
+    inline, checkpoint : bool, optional
+        As for `OpFromGraph`.
+
+    Returns
+    -------
+    TracedOp
+        It is called as `function` is. Its `pullback` and `pushforward` methods set rules.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> @ofg.op
+    ... def scaled_norm(x, *, scale=1.0):
+    ...     return scale * pt.sqrt((x**2).sum())
+    >>> x = pt.dvector()
+    >>> pytensor.grad(scaled_norm(x, scale=5.0), x).eval({x: [3.0, 4.0]}).round(6).tolist()
+    [3.0, 4.0]
     """
     return (
         partial(TracedOp, inline=inline, checkpoint=checkpoint)

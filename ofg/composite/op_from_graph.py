@@ -70,6 +70,17 @@ class OpFromGraph(HoldsFunctions, HasBody, StockOpFromGraph):
         If true, the pullback keeps only the inputs, and computes the body again.
     **stock_arguments
         The other arguments of PyTensor's `OpFromGraph`, such as `lop_overrides`.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> a, b = pt.dvectors("a", "b")
+    >>> product = ofg.OpFromGraph([a, b], [a * b], connection_pattern=[[True], [False]])
+    >>> x = pt.dvector()
+    >>> pytensor.grad(product(x, x).sum(), x).eval({x: [3.0]}).tolist()
+    [3.0]
     """
 
     # Whether the body must be left exactly as it is: with work done in place, its order matters.

@@ -153,7 +153,7 @@ def rebuild_node(node: Apply, inputs: list[Variable], op: Any = None) -> list[Va
 
 def _with_source_lines(outputs: list[Variable], original: Apply) -> list[Variable]:
     for old, new in zip(original.outputs, outputs, strict=True):
-        new.tag.__update__(old.tag)
+        vars(new.tag).update(vars(old.tag))
     return outputs
 
 

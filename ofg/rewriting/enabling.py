@@ -15,10 +15,30 @@ def n_threads() -> int:
 
 
 def enable(*, threads: int = 1) -> AbstractContextManager[object]:
-    """Apply ofg's passes to every function compiled from now on, in any thread.
+    """Compile every function from now on with ofg, in any thread, and give PyMC's models and JAX its derivatives.
 
-    On Numba, their large loops run on this many `threads`, with the same results on any number.
-    In a `with` statement, the earlier setting comes back on exit. Compiled functions stay as they are.
+    Without this, only a function that holds an ofg op is compiled so. Compiled functions stay as they are.
+
+    Parameters
+    ----------
+    threads : int
+        How many threads share a large loop on Numba. Results are the same on any number.
+
+    Returns
+    -------
+    context manager
+        The change holds at once. In a `with` statement, the earlier setting comes back on exit.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dvector()
+    >>> with ofg.enable():
+    ...     total = pytensor.function([x], pt.exp(x).sum())
+    >>> total([0.0, 0.0]).item()
+    2.0
     """
     if isinstance(threads, bool) or not isinstance(threads, Integral):
         raise TypeError(f"threads must be an integer, not {type(threads).__name__}.")
@@ -28,7 +48,24 @@ def enable(*, threads: int = 1) -> AbstractContextManager[object]:
 
 
 def disable() -> AbstractContextManager[object]:
-    """Undo `enable`. Functions that hold an ofg op still get the passes."""
+    """Undo `enable`. A function that holds an ofg op is still compiled with ofg.
+
+    Returns
+    -------
+    context manager
+        The change holds at once. In a `with` statement, the earlier setting comes back on exit.
+
+    Examples
+    --------
+    >>> import ofg
+    >>> import pytensor
+    >>> import pytensor.tensor as pt
+    >>> x = pt.dvector()
+    >>> with ofg.enable(), ofg.disable():
+    ...     total = pytensor.function([x], pt.exp(x).sum(), mode="NUMBA")
+    >>> ofg.explain(total)
+    Nothing is fused: ...
+    """
     return _set(False, 1)
 
 

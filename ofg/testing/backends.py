@@ -22,7 +22,19 @@ BACKENDS = tuple(_MODES)
 
 
 def installed_backends() -> list[str]:
-    """The names of the backends that can run here."""
+    """Find the backends that can run here.
+
+    Returns
+    -------
+    list of str
+        Names that `check_op(backends=...)` takes.
+
+    Examples
+    --------
+    >>> from ofg.testing import installed_backends
+    >>> "numba" in installed_backends()
+    True
+    """
     present = {"python": True, "c": bool(pytensor.config.cxx)}
     return [name for name in BACKENDS if (present[name] if name in present else find_spec(name))]
 

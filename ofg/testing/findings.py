@@ -11,21 +11,84 @@ import numpy as np
 
 
 class UncheckedWarning(UserWarning):
-    """Some derivative could not be checked."""
+    """Some derivative could not be checked. The text is also in the report's `unchecked`.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import pytensor.tensor as pt
+    >>> from ofg.testing import UncheckedWarning, check_op
+    >>> with warnings.catch_warnings(action="error", category=UncheckedWarning):
+    ...     check_op(lambda x: 1e13 + pt.sin(x), [0.5], order=1)
+    Traceback (most recent call last):
+    ofg.testing.findings.UncheckedWarning: At order 1, finite differences are too noisy...
+    """
 
 
 @dataclass
 class Report:
+    """What a check that passed did and did not cover.
+
+    Attributes
+    ----------
+    seed : int
+    checked : list of str
+        Each route that passed, at each order. For a model, each point.
+    unavailable : list of str
+        Routes that PyTensor does not offer for this graph.
+    unchecked : list of str
+        Derivatives that are missing, or too noisy to confirm.
+    noise : float
+        The relative error that was put down to the function's own noise.
+
+    Examples
+    --------
+    >>> import pytensor.tensor as pt
+    >>> from ofg.testing import check_op
+    >>> check_op(pt.sin, [0.5]).unchecked
+    []
+    """
+
     seed: int
-    checked: list[str] = field(default_factory=list)  # each route that was checked, at each order
-    unavailable: list[str] = field(default_factory=list)  # routes that PyTensor does not offer for this graph
-    unchecked: list[str] = field(default_factory=list)  # derivatives that are null, or too noisy to confirm
-    noise: float = 0.0  # the relative error that was put down to the function's own noise
+    checked: list[str] = field(default_factory=list)
+    unavailable: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    noise: float = 0.0
 
 
 @dataclass(eq=False, repr=False)
 class CheckFailed(AssertionError):
-    """The attributes say where the fault is. Those that do not apply are None."""
+    """A check found a fault. Each line of the message is also an attribute, and those that do not apply are None.
+
+    Attributes
+    ----------
+    check, problem : str
+        Which check failed, and how.
+    backend, point, mode, route, order
+        How the derivative was taken.
+    input, output, element : str
+        Where it is wrong.
+    term, parameter, row
+        For a model: the variable or potential, what it was differentiated in, and the first bad row of its data.
+    op, source, cause : str
+        For a model: the op that is to blame, its source line, and where any infinity that it met came from.
+    expected, actual, looks_like, hint
+        What was found, and what to make of it.
+    seed : int
+        With it, the failure repeats.
+    values : dict
+        For a model, its variables at the point. `initvals` takes this.
+
+    Examples
+    --------
+    >>> import pytensor.tensor as pt
+    >>> from ofg.testing import CheckFailed, check_op
+    >>> try:
+    ...     check_op(lambda x: pt.maximum(x, 0), [0.0])
+    ... except CheckFailed as failure:
+    ...     print(failure.looks_like)
+    a kink at the test point: the slopes on its two sides differ
+    """
 
     check: str
     problem: str
@@ -49,7 +112,7 @@ class CheckFailed(AssertionError):
     looks_like: str | None = None
     hint: str | None = None
     seed: int | None = None
-    values: dict[str, np.ndarray] | None = None  # of a model's variables at the point, which `initvals` takes
+    values: dict[str, np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         super().__init__(self.check, self.problem)
