@@ -10,7 +10,7 @@ ifneq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 14))' 2>/
 $(error ofg needs Python 3.14 or later, and `$(PYTHON)` is not that. Name one, as in `make demo PYTHON=python3.14`)
 endif
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench docs
 
 demo: $(VENV)/has-ofg
 	@$(BIN)/python examples/defective_circuits.py
@@ -29,6 +29,11 @@ lint: $(VENV)/has-dev
 bench: $(VENV)/has-dev
 	$(BIN)/python -m benchmarks
 
+# Given the root itself, Sphinx would walk all of .venv and .platforms.
+docs: $(VENV)/has-docs
+	rm -rf build/pages && mkdir -p build/pages && cp -R README.md CHANGELOG.md LICENSE docs examples build/pages
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs build/pages build/docs
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -40,6 +45,10 @@ $(VENV)/has-ofg: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/has-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install $(PINNED) uv
 	$(BIN)/uv pip install $(PINNED) --python $(BIN)/python --editable '.[dev]'
+	@touch $@ $(VENV)/has-ofg
+
+$(VENV)/has-docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install $(PINNED) --editable '.[docs]'
 	@touch $@ $(VENV)/has-ofg
 
 include scripts/platforms.mk

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import ofg
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,10 +17,11 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys, tmp_path, monk
     namespace = {}
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)  # a page may write a file
-    for code, shown in EXAMPLE.findall(page.read_text()):
-        exec(compile(code, page.name, "exec"), namespace)
-        printed = capsys.readouterr().out
-        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+    with ofg.disable():  # a page may leave it enabled
+        for code, shown in EXAMPLE.findall(page.read_text()):
+            exec(compile(code, page.name, "exec"), namespace)
+            printed = capsys.readouterr().out
+            assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -85,14 +85,14 @@ class Route:
 
 def routes_for(subject: Subject) -> list[Route]:
     """The first route of each mode is available if any is."""
-    routes = [
-        Route("grad, pullback and Lop", Mode.REVERSE, _by_grad),
-        Route("ofg.vjp", Mode.REVERSE, _by_vjp),
-        Route("ofg.jvp", Mode.FORWARD, _by_jvp),
-        Route("pushforward and Rop", Mode.FORWARD, _by_pushforward, optional=True, keeps_dtypes=False),
-    ]
-    if any(not is_stock(node.op) and exact_table(node) is None for node in toposort(subject.outputs)):
-        routes.insert(2, Route("each op's own forward rule", Mode.FORWARD, _by_forward_rules))
+    others = [node.op for node in toposort(subject.outputs) if exact_table(node) is None]
+    routes = [Route("grad, pullback and Lop", Mode.REVERSE, _by_grad), Route("ofg.vjp", Mode.REVERSE, _by_vjp)]
+    if not all(map(is_stock, others)):
+        routes.append(Route("each op's own forward rule", Mode.FORWARD, _by_forward_rules))
+    routes.append(Route("ofg.jvp", Mode.FORWARD, _by_jvp))
+    # This one builds the whole next order, to use a part. Of our ops, it asks for no rule that `jvp` does not.
+    if subject.order == 1 or others:
+        routes.append(Route("pushforward and Rop", Mode.FORWARD, _by_pushforward, optional=True, keeps_dtypes=False))
     # On a derivative's graph, this one would report the faults of whichever stock ops that graph holds.
     if subject.order == 1:
         routes.append(
