@@ -18,11 +18,12 @@ from ofg.distributions.diagnosis import Diagnosis
 from ofg.distributions.samplers import LogpAndGradient, Point, chosen_sampler, compile_for
 from ofg.testing.checker import Checker
 from ofg.testing.constraints import Constraint
-from ofg.testing.findings import CheckFailed, Report
+from ofg.testing.findings import KINK, CheckFailed, Report
 from ofg.testing.model import checker_for
 from ofg.testing.subject import Subject, Tolerance
 from ofg.testing.tracing import Call
 
+_START = "the initial point"
 # How far each value variable may move. PyMC starts its chains within 1.
 _JITTERED, _FAR_OUT = (1, 1, 1), (4, 4, 10, 10)
 _FAR_RTOL = 0.3  # there, formulas such as 1 - sigmoid(x) lose most of their digits
@@ -74,7 +75,7 @@ class _ModelCheck:
         constraints = [Constraint(least_size=1)] * len(positions)
         subject = Call(lambda *xs: op.make_node(*xs).outputs[0], [*self._centre], constraints, positions).subject()
         subject = replace(subject, tolerance=self._tolerance, input_names=self._names, elementwise_limit=2)
-        for title, arrays in [("the initial point", self._centre), *self._points(function, logp)]:
+        for title, arrays in [(_START, self._centre), *self._points(function, logp)]:
             try:
                 # What is built from here on would only have this call's line.
                 with pytensor.config.change_flags(traceback__limit=0):
@@ -113,7 +114,7 @@ class _ModelCheck:
             found = self._compare(subject)
         except CheckFailed as failure:
             # The initial point is often on a kink, as at the mode of a Laplace prior. Either slope serves there.
-            if (failure.looks_like or "").startswith("a kink"):
+            if failure.looks_like == KINK and title == _START:
                 return
             blamed = self._diagnosis(subject.point).wrong_gradient(failure, subject.tolerance, self._rng)
             if blamed.op is not None or not title.startswith("far-out"):

@@ -28,12 +28,13 @@ from ofg.graph.rebuilding import brief, source_lines
 from ofg.testing.check import check_op
 from ofg.testing.constraints import Constraint
 from ofg.testing.derivative import Derivative, Seeds
-from ofg.testing.findings import CheckFailed
+from ofg.testing.findings import KINK, CheckFailed
 from ofg.testing.numerical import NumericalJacobian
+from ofg.testing.programs import is_trusted
 from ofg.testing.provenance import Index, Place, Sources, first_index, name_of
 from ofg.testing.routes import Route
 from ofg.testing.subject import Subject, Tolerance
-from ofg.testing.tape import Tape, is_trusted
+from ofg.testing.tape import Tape
 
 _PYMC = str(Path(pm.__file__).parent) + os.sep
 _FORMULAS = f"{_PYMC}distributions", f"{_PYMC}gp"  # the rest of PyMC only copies graphs
@@ -172,6 +173,8 @@ class Diagnosis:
             try:
                 jacobian.check(derivative)
             except CheckFailed as in_term:
+                if in_term.looks_like == KINK != found.looks_like:  # and so not what went wrong
+                    continue
                 op, source = self._wrong_op(subject.outputs[0], self._inputs[i], tolerance)
                 row = _row(jacobian.first_wrong_element(derivative, i, 0))
                 details = {"term": name, "row": row, "op": op, "source": source, "looks_like": in_term.looks_like}

@@ -23,5 +23,12 @@ def add_sidebar(app, name, source):
         source[0] += "\n".join(["\n```{toctree}", ":hidden:", *pages, "```"])
 
 
+def skip_member(app, kind, name, member, is_skipped, options):
+    """The methods of the public classes are PyTensor's or internal, but for the two that set a rule."""
+    is_rule = getattr(member, "__qualname__", None) in ("TracedOp.pullback", "TracedOp.pushforward")
+    return is_skipped or (kind != "module" and not is_rule)
+
+
 def setup(app):
+    app.connect("autodoc-skip-member", skip_member)
     app.connect("source-read", add_sidebar)

@@ -1,5 +1,7 @@
 """`explain`: what a compiled function fused, what it left to PyTensor, and why."""
 
+from typing import Any
+
 from pytensor.compile import Function
 from pytensor.link.numba.linker import NumbaLinker
 
@@ -12,13 +14,14 @@ class Explanation(str):
     __repr__ = str.__str__
 
 
-def explain(function: Function) -> str:
+def explain(function: Any) -> str:
     """Say which parts of a compiled function became ofg's loops, and why any other part did not.
 
     Parameters
     ----------
-    function : Function
-        From `pytensor.function`. PyMC's `compile_logp()` and `compile_dlogp()` are taken too.
+    function : Function or pymc.Model
+        From `pytensor.function`, or from one of PyMC's `compile_` methods. For a model, the log density and gradient
+        that NUTS calls are compiled, with or without `enable()` as it is now.
 
     Returns
     -------
@@ -37,9 +40,13 @@ def explain(function: Function) -> str:
     ...
     Left to PyTensor, as ...: SortOp
     """
-    function = getattr(function, "f", function)  # as PyMC wraps one
+    if hasattr(function, "logp_dlogp_function"):
+        function = function.logp_dlogp_function(ravel_inputs=True)
+    function = getattr(function, "_pytensor_function", getattr(function, "f", function))  # PyMC's two wrappers
     if not isinstance(function, Function):
-        raise TypeError(f"explain takes a function from pytensor.function, not {type(function).__name__}.")
+        raise TypeError(
+            f"explain takes a function from pytensor.function or a PyMC model, not {type(function).__name__}."
+        )
     fgraph, linker = function.maker.fgraph, function.maker.linker
     if not isinstance(linker, NumbaLinker):
         return Explanation(f"Nothing is fused: regions are made for Numba, and this uses {type(linker).__name__}.")

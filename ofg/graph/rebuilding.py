@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from itertools import islice
@@ -240,4 +241,6 @@ def source_lines(variable: Variable) -> Iterator[str]:
 @functools.cache
 def _is_library(filename: str) -> bool:
     is_python_s = Path(filename).parent == Path(functools.__file__).parent  # such as `singledispatch`
-    return is_python_s or any(Path(filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    # Torch's frames lie between a user's call of a `to_torch` function and its trace.
+    torch = list(map(Path, sys.modules["torch"].__path__)) if "torch" in sys.modules else []
+    return is_python_s or any(Path(filename).is_relative_to(folder) for folder in [*_LIBRARY_FOLDERS, *torch])

@@ -19,9 +19,9 @@ from ofg.testing import routes
 from ofg.testing.backends import Compiled
 from ofg.testing.batches import widened
 from ofg.testing.constraints import Constraint
+from ofg.testing.programs import Program
 from ofg.testing.routes import Route
 from ofg.testing.subject import Subject, are_finite, blaming
-from ofg.testing.tape import Program
 
 type Arrays = Mapping[int, np.ndarray]
 

@@ -19,8 +19,8 @@ from ofg.testing.backends import Compiled
 from ofg.testing.batches import detached
 from ofg.testing.consistency import require_match
 from ofg.testing.findings import CheckFailed, compare_results, largest_finite
+from ofg.testing.programs import Program
 from ofg.testing.subject import Subject, blaming
-from ofg.testing.tape import Program
 
 
 def check_declared_types(subject: Subject) -> None:

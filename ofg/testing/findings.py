@@ -9,6 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
+KINK = "a kink at the test point: the slopes on its two sides differ"
+
 
 class UncheckedWarning(UserWarning):
     """Some derivative could not be checked. The text is also in the report's `unchecked`.

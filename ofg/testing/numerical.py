@@ -11,7 +11,7 @@ from ofg.autodiff.links import Table
 from ofg.autodiff.rules import Mode
 from ofg.testing.derivative import Derivative, random_weights
 from ofg.testing.differences import STENCIL, Estimate, fixed_slope, ladders, slope
-from ofg.testing.findings import CheckFailed, Comparison, index_text
+from ofg.testing.findings import KINK, CheckFailed, Comparison, index_text
 from ofg.testing.subject import Subject
 
 _MAX_ELEMENTS = 2**13  # of the directions or the results that are taken at once, for each step
@@ -181,9 +181,7 @@ class NumericalJacobian:
             element=f"input {source}, output {target}",
             expected=f"{found.expected[found.worst] / unit:.12g} +- {found.allowed[found.worst] / abs(unit):.1g}",
             actual=f"{found.actual[found.worst] / unit:.12g}",
-            looks_like="a kink at the test point: the slopes on its two sides differ"
-            if (kinks.any() if reverse else kinks[found.worst[1]])
-            else overall.looks_like(),
+            looks_like=KINK if (kinks.any() if reverse else kinks[found.worst[1]]) else overall.looks_like(),
         )
 
 

@@ -16,8 +16,8 @@ from ofg.autodiff.reverse import node_pullback
 from ofg.graph.body import HasBody
 from ofg.graph.marks import Mark
 from ofg.graph.rebuilding import brief, core_op
+from ofg.testing.programs import Program, Run, Step
 from ofg.testing.scans import run_scan
-from ofg.testing.tape import Program, Run, Step
 
 type Index = tuple[int, ...]
 type Test = Callable[[Any], np.ndarray]

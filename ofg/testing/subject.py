@@ -16,7 +16,8 @@ from ofg.testing.backends import Compiled
 from ofg.testing.batches import Batch
 from ofg.testing.constraints import Constraint
 from ofg.testing.findings import CheckFailed, index_text, largest_finite
-from ofg.testing.tape import Program, Tape
+from ofg.testing.programs import Program
+from ofg.testing.tape import Tape
 
 
 @dataclass(frozen=True)

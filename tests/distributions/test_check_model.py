@@ -114,6 +114,15 @@ def wrong_in_a_tail():
     pm.Potential("penalty", soft(pm.Normal("x", shape=3)))
 
 
+def wrong_beside_a_kink():
+    @ofg.op
+    def wave(v):
+        return pt.sin(v)
+
+    wave.pullback(lambda i, o, g: 2 * g[0] * pt.cos(i[0]))
+    pm.Potential("tilt", wave(pm.Laplace("x", 0, 1, shape=5)))
+
+
 def no_gradient():
     box = wrap_py([pt.dvector], [pt.dvector])(lambda x: np.sin(x))
     pm.Potential("box", box(pm.Normal("x", shape=2)))
@@ -146,6 +155,7 @@ FAULTS = [
         {"source": "wave.pullback"},
     ),
     (wrong_in_a_tail, {"point": "far-out", "term": "penalty", "parameter": "x", "op": "soft"}, {}),
+    (wrong_beside_a_kink, {"term": "tilt", "op": "wave"}, {}),
     (no_gradient, {"problem": "there is no gradient", "term": "box", "parameter": "x"}, {"problem": "pm.Potential"}),
 ]
 
@@ -169,6 +179,7 @@ def test_the_failing_point_can_be_given_again(in_python):
     assert (second.value.point, second.value.cause) == ("the initial point", first.value.cause)
 
 
+@pytest.mark.slow
 def test_kinks_discrete_variables_and_censored_mixtures_raise_no_alarm(in_python):
     def define():
         sound()
@@ -235,6 +246,12 @@ def test_each_sampler_s_own_function_is_checked():
 def test_bad_arguments_are_refused(define, options, message, in_python):
     with pytest.raises(ValueError, match=message):
         check_model(built(define), **options)
+
+
+@pytest.mark.slow
+def test_explain_takes_a_model():
+    with ofg.enable():
+        assert ofg.explain(built(root_of_zero)).startswith("Fused: ")
 
 
 def test_only_a_model_is_taken():

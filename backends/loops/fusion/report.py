@@ -65,7 +65,8 @@ def _loops(statements: Sequence[Statement]) -> Iterator[str]:
                 yield f"one pass over memory, in tiles, with these loops: {ranks}"
             case Loop() | Branch():
                 parts = [_KINDS.get(type(part)) or getattr(part, "routine", None) for part in walk([statement])]
-                yield f"a {parts[0]}, with: {_counted(filter(None, parts[1:])) or 'no tiled work'}"
+                inside = _counted(filter(None, parts[1:]))
+                yield f"a {parts[0]}, with: {inside}" if inside else f"a {parts[0]} of straight-line code"
             case Call(routine):
                 yield f"a call of {routine}"
 

@@ -279,3 +279,10 @@ def test_the_example_s_network_learns_the_model_that_it_simulated():
     fitted, best, shapes = mixture_network.main()
     assert fitted == pytest.approx(best, abs=0.01)
     assert shapes == pytest.approx(mixture_network.SHAPES, rel=0.1)
+
+
+@pytest.mark.source_lines
+def test_an_error_in_a_scan_names_the_user_s_line_and_not_torch_s():
+    function = to_torch(lambda rows, first, w: scan(lambda row, state: pt.tanh(row + state @ w), [rows], [first]))
+    with pytest.raises(ValueError, match=r"Dot in Scan, (at|near) \S*tests.backends.torch"):
+        function(torch.ones(10, 4, 3), torch.ones(4, 5), torch.ones(3, 3))

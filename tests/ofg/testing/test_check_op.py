@@ -1,4 +1,5 @@
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_array_equal
@@ -102,6 +103,10 @@ def test_the_caller_s_arrays_are_never_written_to():
     with pytest.raises(CheckFailed):
         check_op(op, *mine)
     assert_array_equal(mine, arrays)
+    shared = pytensor.shared(arrays[1])
+    with pytest.raises(CheckFailed):
+        check_op(lambda x: op(x, shared), X)
+    assert_array_equal(shared.get_value(), arrays[1])
 
 
 def test_every_installed_backend_agrees_on_a_sound_op(ofg_backend):

@@ -11,7 +11,8 @@ from pytensor.scan.utils import until
 
 import ofg
 from ofg.graph.trees import flatten
-from ofg.testing.tape import Run, Tape
+from ofg.testing.programs import Run
+from ofg.testing.tape import Tape
 from tests.ofg.testing.correct_ops import CORRECT, dominant, gram, matrix, normal, positive
 from tests.support import PLAIN, compile_graph
 
