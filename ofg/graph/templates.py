@@ -14,7 +14,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.graph.type import Type
 from pytensor.tensor.elemwise import DimShuffle
 
-from ofg.graph.rebuilding import constant_of
+from ofg.graph.rebuilding import constant_of, placeholder
 
 
 class _Template:
@@ -40,7 +40,7 @@ class _Template:
         for node, needs in zip(self._nodes, self._needs, strict=True):
             if needs & wanted:
                 for old in node.outputs:
-                    new[old] = old.type.variable_type(old.type, None)
+                    new[old] = placeholder(old)
                     if trace:
                         new[old].tag.trace = trace
                 Apply(node.op, [new.get(v, v) for v in node.inputs], [new[v] for v in node.outputs])

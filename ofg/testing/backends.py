@@ -1,6 +1,6 @@
 """Compile graphs for the checks, on any backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -44,17 +44,12 @@ class Compiled:
 
     max_width = 1
 
-    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
-        self._function = function
-
-    @classmethod
-    def on(cls, backend: str, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Compiled:
+    def __init__(self, backend: str, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         mode = get_mode(_MODES[backend])
         # Even the Python linker would compile C for inner graphs, which takes seconds.
         with pytensor.config.change_flags(cxx=pytensor.config.cxx if backend == "c" else ""):
-            function = pytensor.function(list(inputs), list(outputs), mode=mode, on_unused_input="ignore")
-        function.trust_input = True
-        return cls(function)
+            self._function = pytensor.function(list(inputs), list(outputs), mode=mode, on_unused_input="ignore")
+        self._function.trust_input = True
 
     def call_in_place(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run on these very arrays, and return the very results."""

@@ -120,9 +120,8 @@ def direct_form(node: Apply) -> Callable[..., Batch] | None:
         return _elementwise(node)
     if type(op) is DimShuffle:
         return _shuffle(op)
-    if is_stock(op) and getattr(type(op), "perform", None) is CAReduce.perform:
-        return _reduction(node)
-    if type(op) in (Max, Min) and not op.initial:
+    has_plain_perform = is_stock(op) and getattr(type(op), "perform", None) is CAReduce.perform
+    if has_plain_perform or (type(op) in (Max, Min) and not op.initial):
         return _reduction(node)
     if type(op) in (Shape, Shape_i) and isinstance(node.inputs[0].type, DenseTensorType):
         return lambda x: np.array(x.shape[:-1], "int64")[getattr(op, "i", ...), None]

@@ -1,4 +1,4 @@
-"""Sets that an input must stay in while it is moved: symmetric matrices, simplexes, a sparsity pattern and so on.
+"""Sets that an input must stay in while it is moved: symmetric matrices, simplexes and so on.
 
 Where the set is flat, the checked function first projects its argument onto it, so each tangent lies along the set
 and each cotangent is judged only there. Where it has an edge, steps that would cross it are never taken.

@@ -145,7 +145,7 @@ def require_results(subject: Subject, results: Sequence[np.ndarray], check: str,
 def check_backend(subject: Subject, backend: str, memory: bool) -> None:
     try:
         with blaming("backend", "compiling or running", **subject.where):
-            program = Compiled.on(backend, subject.inputs, subject.outputs)
+            program = Compiled(backend, subject.inputs, subject.outputs)
             results = program(subject.point)
         require_results(subject, results, "backend", "the result differs from that of the unrewritten graph in Python")
         if memory:

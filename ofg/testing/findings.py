@@ -165,7 +165,7 @@ class Comparison:
 
     @property
     def worst(self) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(self.excess.argmax(), self.excess.shape)))
+        return index_of(self.excess.argmax(), self.excess.shape)
 
     def looks_like(self) -> str:
         wrong = self.excess > 1
@@ -197,5 +197,9 @@ def compare_results(expected: np.ndarray, actual: np.ndarray, tolerance: float, 
     return Comparison(expected, actual, np.full(expected.shape, tolerance * largest))
 
 
+def index_of(flat_index: int | np.integer, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat_index, shape)))
+
+
 def index_text(flat_index: int, shape: tuple[int, ...]) -> str:
-    return str([int(i) for i in np.unravel_index(flat_index, shape)])
+    return str(list(index_of(flat_index, shape)))

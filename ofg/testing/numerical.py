@@ -11,7 +11,7 @@ from ofg.autodiff.links import Table
 from ofg.autodiff.rules import Mode
 from ofg.testing.derivative import Derivative, random_weights
 from ofg.testing.differences import STENCIL, Estimate, fixed_slope, ladders, slope
-from ofg.testing.findings import KINK, CheckFailed, Comparison, index_text
+from ofg.testing.findings import KINK, CheckFailed, Comparison, index_of, index_text
 from ofg.testing.subject import Subject
 
 _MAX_ELEMENTS = 2**13  # of the directions or the results that are taken at once, for each step
@@ -145,7 +145,7 @@ class NumericalJacobian:
         def fails_up_to(last: int) -> bool:
             return self.compare(derivative, self.probes[i], j, seed.ravel() * (np.arange(seed.size) <= last)).fails
 
-        return tuple(map(int, np.unravel_index(bisect_left(range(seed.size - 1), True, key=fails_up_to), seed.shape)))
+        return index_of(bisect_left(range(seed.size - 1), True, key=fails_up_to), seed.shape)
 
     def _pushed(self, derivative: Derivative, probes: _Probes) -> Any:
         if (key := (derivative.as_written, probes.input, probes.directions.tobytes())) not in self._tangents:

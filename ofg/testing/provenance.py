@@ -16,6 +16,7 @@ from ofg.autodiff.reverse import node_pullback
 from ofg.graph.body import HasBody
 from ofg.graph.marks import Mark
 from ofg.graph.rebuilding import brief, core_op
+from ofg.testing.findings import index_of
 from ofg.testing.programs import Program, Run, Step
 from ofg.testing.scans import run_scan
 
@@ -90,7 +91,7 @@ def name_of(node: Apply) -> str:
 
 
 def first_index(mask: np.ndarray) -> Index:
-    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+    return index_of(mask.argmax(), mask.shape)
 
 
 def _source_index(op: Any, index: Index, shape: tuple[int, ...]) -> Any:

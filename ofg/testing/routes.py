@@ -84,7 +84,7 @@ class Route:
 
 
 def routes_for(subject: Subject) -> list[Route]:
-    """The first route of each mode is available if any is."""
+    """The first of each mode that is available is the one that the others are compared with."""
     others = [node.op for node in toposort(subject.outputs) if exact_table(node) is None]
     routes = [Route("grad, pullback and Lop", Mode.REVERSE, _by_grad), Route("ofg.vjp", Mode.REVERSE, _by_vjp)]
     if not all(map(is_stock, others)):

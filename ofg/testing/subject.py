@@ -79,7 +79,7 @@ class Subject:
 
     def rewritten(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Compiled:
         """For a graph that needs PyTensor's stabilizing rewrites at some point, as many do."""
-        return self.once(self.tape.program(inputs, outputs), lambda: Compiled.on("python", inputs, outputs))
+        return self.once(self.tape.program(inputs, outputs), lambda: Compiled("python", inputs, outputs))
 
     @cached_property
     def _evaluated(self) -> tuple[Program | Compiled, list[np.ndarray]]:

@@ -9,12 +9,11 @@ import pytensor.tensor as pt
 import scipy.sparse
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
-from pytensor.sparse.type import SparseTensorType
 from pytensor.tensor.type import DenseTensorType, float_dtypes
 
 from ofg.composite.decorator import TracedOp
 from ofg.graph.python_values import guard
-from ofg.graph.rebuilding import dtype_of
+from ofg.graph.rebuilding import dtype_of, is_sparse
 from ofg.graph.trees import flatten
 from ofg.testing.constraints import Constraint
 from ofg.testing.sparse import Pack, Pattern, Unpack
@@ -89,7 +88,7 @@ class Call:
             raise TypeError("Complex outputs cannot be checked. Return their real and imaginary parts.")
 
         def as_dense(output: Variable) -> Any:
-            if isinstance(output.type, SparseTensorType):
+            if is_sparse(output):
                 with blaming("value", "computing the outputs"):
                     (matrices,) = tape.program(inputs, [output]).batch([array[..., None] for array in arrays])
                 return Unpack(Pattern(matrices[0]))(output)
@@ -109,7 +108,7 @@ class Call:
             of=[j for j, output in enumerate(outputs) if dtype_of(output) in float_dtypes],
             constraints=self.constraints,
             tape=tape,
-            node=node if is_bare and not any(isinstance(v.type, SparseTensorType) for v in results) else None,
+            node=node if is_bare and not any(map(is_sparse, results)) else None,
             places={i: argument.place_of for i, argument in enumerate(self.arguments) if isinstance(argument, Pattern)},
         )
 
