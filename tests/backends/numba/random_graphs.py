@@ -13,8 +13,12 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.math import Max
 
 import ofg
+from ofg.graph.rebuilding import copy_node, replay
 from tests.backends.numba.random_extras import EXTRAS, Draw
 from tests.support import PLAIN, REWRITTEN, loops_of
 
@@ -68,6 +72,16 @@ def _unaligned(array, gap):
     return copy
 
 
+def _sharing_ties(node, inputs):
+    """Stock gives each of several equal maxima the whole cotangent, and a broadcast argument is full of those."""
+    outputs = copy_node(node, inputs)
+    if not isinstance(node.op, Max):
+        return outputs
+    (x,), axis = inputs, node.op.axis
+    is_top = pt.eq(x, x.max(axis, keepdims=True)).astype(x.dtype)
+    return [disconnected_grad(outputs[0]) + ((x - disconnected_grad(x)) * is_top).sum(axis) / is_top.sum(axis)]
+
+
 def check(seed, extra=None):
     """`extra` is one of `EXTRAS`, which the seed picks by default."""
     rng = np.random.default_rng(seed)
@@ -118,6 +132,7 @@ def check(seed, extra=None):
             return [*function(*arguments), state.get_value()]
 
     ours = compiled(ofg.OpFromGraph([*inputs, at], outputs)(*inputs, at), extras[0], "NUMBA")
+    outputs = replay(toposort(outputs), outputs, {}, _sharing_ties)
     theirs = compiled(outputs, extras[1], PLAIN)
     assert loops_of(ours)
     layouts = LAYOUTS if rng.random() < 0.8 else LAYOUTS[:1]
