@@ -22,7 +22,7 @@ SHARED = [*CORE, "gradients", "gradients/likelihoods", "gradients/rewriting"]
 ORDERS = [
     [*SHARED, "backends", "backends/loops", *LOOPS, "backends/numba"],
     [*SHARED, "backends", "backends/loops", *LOOPS, *TORCH, "backends/torch"],
-    [*SHARED, "backends", "backends/jax"],
+    [*SHARED, "backends", "backends/loops", *LOOPS, "backends/jax"],
     [*SHARED, "distributions"],
 ]
 # These gather what their folders register.

@@ -1,6 +1,7 @@
 """Give a function that is lowered to JAX our derivatives, for when JAX differentiates it, as NumPyro and BlackJAX do.
 
 Nothing is built until then. Each derivative is lowered as a function of the same kind, so this holds at every order.
+On the CPU, the value and gradient of a large cost come from one kernel of ours.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytensor.tensor as pt
 from jax.custom_derivatives import SymbolicZero
 from pytensor.compile.mode import JAX
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import AbstractFunctionGraph, FunctionGraph
 from pytensor.link.jax.dispatch import jax_funcify
@@ -24,13 +27,16 @@ from ofg.autodiff.api import jvp, vjp
 from ofg.autodiff.reverse import node_table
 from ofg.backends.jax import Source, keep_source
 from ofg.backends.jax.lengths import lowered_with_numbers
-from ofg.backends.jax.linear import LinearMap
+from ofg.backends.jax.linear import Function, LinearMap
+from ofg.backends.jax.shortcut import Shortcut
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import copy_node, dtype_of, is_elementwise_op, placeholder
 from ofg.graph.retyping import retype
 
 # JAX knows each array's shape, but not one that is inferred through an `ifelse`.
 _MODE = JAX.excluding("ShapeOpt")
+# Nodes, times the elements of the largest array. Below this, a sampler's run would not repay the kernel's compile time.
+MIN_KERNEL_WORK = 50_000
 
 
 @jax_funcify.register(FunctionGraph)
@@ -63,17 +69,22 @@ def _with_our_derivatives(function: Callable[..., Any], source: Body) -> Callabl
 
         @partial(custom.defjvp, symbolic_zeros=True)
         def _(values: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            results, pairs = custom(*values), zip(traced, tangents, strict=True)
+            pairs = zip(traced, tangents, strict=True)
             live = {i: t for i, t in pairs if _is_real(source.inputs[i]) and not isinstance(t, SymbolicZero)}
             real = [j for j, output in enumerate(source.outputs) if _is_real(output)]
             shapes = tuple(map(_shape_of, source.inputs, all_of(values), strict=True))
             graphs, n = derivatives(shapes, tuple(live)), len(values)
-            linear = LinearMap(
-                lambda *given: graphs.forward()(*all_of(given[:n]), *given[n:]),
-                lambda *given: graphs.reverse()(*all_of(given[:n]), *given[n:]),
-                [jax.typeof(tangent) for tangent in live.values()],
-                [jax.typeof(results[j]) for j in real],
-            )
+            value: Function = custom
+            forward, reverse = (partial(_at_point, graph, all_of, n) for graph in (graphs.forward, graphs.reverse))
+            transpose: Function = reverse
+            types = [jax.typeof(tangent) for tangent in live.values()]
+            if live and _suits_a_kernel(source, all_of(values)):
+                # Both make the same call, and XLA merges the two.
+                cost = jax.ShapeDtypeStruct((), dtype_of(source.outputs[0]))
+                value = Shortcut(custom, graphs.kernel, lambda kernel, *given: kernel(*all_of(given))[:1], [cost])
+                transpose = Shortcut(reverse, graphs.kernel, partial(_scaled_gradients, all_of), types)
+            results = tuple(value(*values))
+            linear = LinearMap(forward, transpose, types, [jax.typeof(results[j]) for j in real])
             point, unflatten = jax.tree.flatten(values)
             linear = _on_leaves(linear, unflatten)
             found = dict(zip(real, linear(*point, *live.values()), strict=True)) if live and real else {}
@@ -82,6 +93,28 @@ def _with_our_derivatives(function: Callable[..., Any], source: Body) -> Callabl
         return custom(*(arguments[position] for position in traced)) if traced else function(*arguments)
 
     return call
+
+
+def _at_point(graph: Callable[[], Function], all_of: Any, n: int, *given: Any) -> Sequence[Any]:
+    """Of the n arguments that are traced, and then the tangents or cotangents."""
+    return graph()(*all_of(given[:n]), *given[n:])
+
+
+def _suits_a_kernel(source: Body, arguments: Sequence[Any]) -> bool:
+    """Whether the function is a cost, such as a log density, that is large enough."""
+    variables = [*source.inputs, *source.outputs]
+    if not all(isinstance(v.type, DenseTensorType) for v in variables) or len(source.outputs) != 1:
+        return False
+    cost: Any = source.outputs[0]
+    dtypes = [*(jax.typeof(x).dtype for x in arguments), jax.dtypes.canonicalize_dtype(cost.dtype)]
+    is_large = source.size * max(source.largest_constant, *map(np.size, arguments)) >= MIN_KERNEL_WORK
+    return is_large and dtypes == list(map(dtype_of, variables)) and _is_real(cost) and not cost.ndim
+
+
+def _scaled_gradients(all_of: Any, kernel: Function, *given: Any) -> list[Any]:
+    *point, cotangent = given
+    gradients = kernel(*all_of(point))[1:]
+    return [jnp.where(cotangent == 0, 0, cotangent * gradient).astype(gradient.dtype) for gradient in gradients]
 
 
 def _on_leaves(linear: LinearMap, structure: Any) -> LinearMap:
@@ -115,6 +148,17 @@ class _Derivatives:
         self._moving = [self._inputs[position] for position in moving]
         self.forward = cache(partial(self._lowered, jvp, self._moving))
         self.reverse = cache(partial(self._lowered, vjp, self._outputs))
+        self.kernel = cache(self._value_and_gradient)
+
+    def _value_and_gradient(self) -> Callable[..., Any] | None:
+        from ofg.backends.jax.kernels import as_one_kernel  # and with it the loop compiler
+
+        (cost,) = self._outputs
+        try:
+            gradients = vjp([cost], self._moving, [pt.ones((), dtype_of(cost))])
+        except NullTypeGradError:  # which JAX may never ask for
+            return None
+        return as_one_kernel(self._inputs, [cost, *gradients], [(), *(x.type.shape for x in self._moving)])
 
     def _lowered(self, product: Any, primals: Sequence[Variable]) -> Callable[..., Any]:
         seeds = list(map(placeholder, primals))

@@ -6,6 +6,7 @@ and cannot go through a loop that stops early. Its `custom_vjp` has no forward m
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,14 +39,19 @@ def _apply(*operands: Any, linear: LinearMap) -> list[Any]:
     return [jnp.broadcast_to(jnp.asarray(result, like.dtype), like.shape) for result, like in results]
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], linear: LinearMap) -> Any:
+def jvp_in_moving(function: Function, operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """As `jax.jvp`, with no derivative asked for in an operand whose tangent is a symbolic zero."""
     moving = [position for position, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def of_moving(*values: Any) -> list[Any]:
         given = dict(zip(moving, values, strict=True))
-        return _apply(*(given.get(i, operand) for i, operand in enumerate(operands)), linear=linear)
+        return list(function(*(given.get(i, operand) for i, operand in enumerate(operands))))
 
-    return linear(*operands), jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])[1]
+    return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], linear: LinearMap) -> Any:
+    return linear(*operands), jvp_in_moving(partial(_apply, linear=linear), operands, tangents)[1]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: LinearMap) -> list[Any]:

@@ -44,6 +44,12 @@ class Body:
         """In nodes, with each op within it written out."""
         return sum(node.op.body.size if isinstance(node.op, HasBody) else 1 for node in self.nodes)
 
+    @cached_property
+    def largest_constant(self) -> int:
+        """In elements, here or in an op within it."""
+        inner = (node.op.body.largest_constant for node in self.nodes if isinstance(node.op, HasBody))
+        return max([*inner, *(getattr(constant.data, "size", 1) for constant in self.constants)], default=0)
+
     def freeze(self) -> FrozenFunctionGraph:
         """The body in the form that PyTensor's linkers read."""
         exact: dict[Variable, Variable] = {

@@ -29,6 +29,10 @@ class Result(NamedTuple):
     strides: list[int]
 
 
+def described(array: np.ndarray) -> list[int]:
+    return [array.ctypes.data, *array.shape, *array.strides]
+
+
 class Launcher:
     """A kernel as a function from arrays to a list of new arrays. It reads its arguments in place, at any strides.
 
@@ -51,8 +55,7 @@ class Launcher:
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         self._check(arrays)
         plan, results = self.variants.plan, list[np.ndarray]()
-        arguments = [[array.ctypes.data, *array.shape, *array.strides] for array in arrays]
-        placed = self.run(arguments, self.allocate, lambda block: block.ctypes.data)
+        placed = self.run(list(map(described, arrays)), self.allocate, lambda block: block.ctypes.data)
         for window, (block, offset, shape, strides) in zip(plan.results, placed, strict=True):
             buffer = plan.buffers[window.operand.buffer]
             if buffer.storage is Storage.ARGUMENT:
@@ -126,12 +129,9 @@ class Relaunch:
     ) -> None:
         cells, variants = launcher.frame.results, launcher.variants
         self._launch, self._table, self._cells = launcher.launch, variants.address, launcher.frame.arguments + cells
-        self._template = launcher.frame_for(arguments)
-        self._template[Frame.ALLOCATE] = load_function("ofg_offered", 2, _offered, variants.target).address
-        lengths = list[int]()
-        for cell, result, n_bytes in zip(cells, results, sizes, strict=True):
-            self._template[cell + 1 : cell + 2 + len(result.shape)] = words("q", [n_bytes, *result.shape])
-            lengths += range(cell + 2, cell + 2 + len(result.shape))
+        shapes = [result.shape for result in results]
+        self._template = offering(launcher, arguments, shapes, sizes)
+        lengths = (cell + 2 + axis for cell, shape in zip(cells, shapes, strict=True) for axis in range(len(shape)))
         self._shapes = itemgetter(Frame.ALLOCATE, *lengths)  # which needs one cell at least
         self._expected = self._shapes(self._template)
 
@@ -143,6 +143,17 @@ class Relaunch:
         if (status := self._launch(self._table, frame.buffer_info()[0])) == RAISED:
             raise last_exception()
         return not status and self._shapes(frame) == self._expected
+
+
+def offering(
+    launcher: Launcher, arguments: Sequence[Sequence[int]], shapes: Sequence[Sequence[int]], sizes: Sequence[int]
+) -> words[int]:
+    """A frame for a caller that has a block of each result's size, and puts its address in the result's first cell."""
+    frame = launcher.frame_for(arguments)
+    frame[Frame.ALLOCATE] = load_function("ofg_offered", 2, _offered, launcher.variants.target).address
+    for cell, shape, n_bytes in zip(launcher.frame.results, shapes, sizes, strict=True):
+        frame[cell + 1 : cell + 2 + len(shape)] = words("q", [n_bytes, *shape])
+    return frame
 
 
 def _offered(code: Code, owner: Int, n_bytes: Int) -> Integer:
