@@ -16,6 +16,7 @@ SECTIONS = [
     "held_out_models",
     "censored",
     "survival",
+    "jax_models",
     "kernels",
     "loops",
     "held_out_loops",

@@ -9,8 +9,12 @@ import jax
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.mode import NUMBA
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.linalg.inverse import MatrixInverse
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.type import float_dtypes, integer_dtypes
 
@@ -22,12 +26,21 @@ from ofg.backends.loops.planning.planner import plan_region
 from ofg.backends.loops.runtime.launch import Launcher
 from ofg.backends.loops.runtime.variants import Variants
 from ofg.backends.loops.simd.target import host_target
-from ofg.graph.rebuilding import dtype_of
+from ofg.graph.rebuilding import core_op, dtype_of
 from ofg.rewriting import compilation
 from ofg.rewriting.enabling import n_threads
+from ofg.rewriting.positions import register_pass
 
-# JAX skips assertions, and a sampler may well step where one fails.
-_MODE = NUMBA.including("local_remove_all_assert")
+
+@node_rewriter([CheckAndRaise])
+def _skip_check(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """As JAX skips it, unless it is known to fail. A sampler may well step where a parameter is not valid."""
+    value, *conditions = node.inputs
+    return None if any(isinstance(x, Constant) and not x.data for x in conditions) else [value]
+
+
+register_pass("ofg_skip_checks", dfs_rewriter(_skip_check))
+_MODE = NUMBA.including("ofg_skip_checks")
 
 
 def as_one_kernel(
@@ -39,7 +52,7 @@ def as_one_kernel(
     compat.set_active_mode(fgraph, _MODE)
     compilation.begin(fgraph).rewrite_before("ofg_loops", fgraph)
     held = prepare(fgraph, target.tuning, lambda node: True)
-    if not held or held != fgraph.apply_nodes or _computes_an_index(fgraph):
+    if not held or held != fgraph.apply_nodes or _may_raise(fgraph):
         return None
     planner = partial(plan_region, fgraph.inputs, fgraph.outputs, target.tuning, in_c_order=True)
     launcher = Launcher(Variants(planner, target, n_threads=n_threads()))
@@ -56,14 +69,14 @@ def as_one_kernel(
     return function
 
 
-def _computes_an_index(graph: Any) -> bool:
-    """From a float, so that it may be out of bounds at only some points. JAX then clamps it, and a kernel raises."""
+def _may_raise(graph: Any) -> bool:
+    """At some points only, where JAX would go on: it gives NaN for a singular matrix, and clamps an index."""
     moving = {x for x in graph.inputs if dtype_of(x) in float_dtypes}
     for node in graph.toposort():
         is_arithmetic = isinstance(node.op, Elemwise | CAReduce | DimShuffle)
         if not is_arithmetic and any(x in moving and dtype_of(x) in integer_dtypes for x in node.inputs):
             return True
-        if any(map(_computes_an_index, inner_graphs(node))):
+        if isinstance(core_op(node), CheckAndRaise | MatrixInverse) or any(map(_may_raise, inner_graphs(node))):
             return True
         if not isinstance(node.op, Shape | Shape_i) and not moving.isdisjoint(node.inputs):
             moving.update(node.outputs)

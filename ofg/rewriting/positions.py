@@ -28,6 +28,7 @@ POSITIONS = {
     "ofg_forget_lengths": 3.6,  # once the writes are gathered
     "ofg_outline": 11,  # once no output is in use only for its shape
     "ofg_torch_sharing": 48,  # before the next merge
+    "ofg_skip_checks": 48.9,  # in a kernel for JAX, once those that always fail are known
     "ofg_loops": 48.95,  # after the branches of a lazy `ifelse` are set apart, and before stock's fusion
     "ofg_bounds": 48.96,  # before stock fuses lookups into its loops
     "ofg_wide_sums": 49.5,  # after stock has flattened sums

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
 from pytensor.gradient import NullTypeGradError, undefined_grad
-from pytensor.raise_op import Assert
+from pytensor.raise_op import CheckAndRaise
 
 import ofg
 from tests.support import jaxified
@@ -106,9 +106,22 @@ def _looked_up(a, b):
     return b[jnp.exp(a * DATA).astype("int64")].sum()
 
 
-def test_an_assertion_is_skipped_as_jax_skips_it():
-    function = lowered([a, b], lambda a, b: loss(pt, Assert()(a, a > 1), b))
-    assert_same(run(both(function), *POINT), both(theirs)(*POINT))
+@pytest.mark.filterwarnings("ignore:Skipping")
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_a_check_is_skipped_as_jax_skips_it(in_scan):
+    def checked(a):
+        return CheckAndRaise(ValueError)(a, a > 1)
+
+    def formula(a, b):
+        steps = pytensor.scan(checked, None, [a], n_steps=3, return_updates=False) if in_scan else [checked(a)]
+        return loss(pt, steps[-1], b)
+
+    assert_same(run(both(lowered([a, b], formula)), *POINT), both(theirs)(*POINT))
+
+
+def test_a_singular_matrix_does_not_raise():
+    function = lowered([a], lambda a: pt.exp(pt.linalg.inv(a * np.ones((2, 2))).sum() * DATA).sum())
+    assert np.isnan(run(jax.grad(function), 1.0, n_kernels=0))
 
 
 def test_a_zero_cotangent_meets_an_infinite_slope():

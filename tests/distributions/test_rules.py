@@ -14,7 +14,7 @@ from pytensor.gradient import NullTypeGradError, grad
 from scipy import stats
 
 import ofg
-from ofg.distributions import CensoredMixture
+from ofg.distributions import Censored, CensoredMixture
 from tests.support import REWRITTEN, X, evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -192,6 +192,16 @@ def test_jax_differentiates_a_censored_mixture_of_any_status(family):
         CensoredMixture("y", [0.4, 0.6], parts, censoring=codes, interval_end=ends, observed=[1.0, 2, 3, 2])
     got = jax.grad(get_jaxified_logp(model))([np.array(0.3)])
     assert_allclose(got, value_and_gradient(model, [0.3])[1:], rtol=1e-10)
+
+
+def test_jax_gets_a_kernel_that_lets_a_sampler_step_where_a_parameter_is_not_valid():
+    times = np.linspace(1, 3, 5000)
+    with pm.Model() as model:
+        Censored("y", pm.Exponential.dist(scale=pm.Flat("scale")), event=times < 2, observed=times)
+    gradient = jax.jit(jax.grad(get_jaxified_logp(model))).lower([np.array(2.0)]).compile()
+    assert "ofg_kernel" in gradient.as_text()
+    assert_allclose(gradient([np.array(2.0)]), [-2500 / 2 + times.sum() / 4])
+    assert np.shape(jax.block_until_ready(gradient([np.array(-2.0)]))) == (1,)
 
 
 @pytest.mark.slow
