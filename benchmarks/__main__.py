@@ -21,6 +21,7 @@ SECTIONS = [
     "loops",
     "held_out_loops",
     "torch_functions",
+    "features",
     "checking",
     "scaling",
 ]
