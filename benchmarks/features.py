@@ -20,7 +20,9 @@ _NEWTON_STEPS = 6
 
 
 def our_root(residual, slope, start):
-    steps = pytensor.scan(lambda z: z - residual(z) / slope(z), None, [start], n_steps=_NEWTON_STEPS, return_updates=False)
+    steps = pytensor.scan(
+        lambda z: z - residual(z) / slope(z), None, [start], n_steps=_NEWTON_STEPS, return_updates=False
+    )
     return ofg.implicit(residual, steps[-1])
 
 

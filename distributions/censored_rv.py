@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_icdf_parameters, check_icdf_value
@@ -25,8 +25,8 @@ from ofg.distributions.rows import is_known_as
 from ofg.distributions.study import Study
 from ofg.distributions.validation import validate
 from ofg.gradients.likelihoods.family import Event, Status, Window
-from ofg.gradients.likelihoods.quantiles import bisected, quantile
-from ofg.gradients.likelihoods.restricted import Clipped
+from ofg.gradients.likelihoods.quantiles import quantile, truncated_draws
+from ofg.gradients.likelihoods.restricted import Clipped, Truncated
 from ofg.graph.rebuilding import captured_variables, placeholder, replay
 
 
@@ -99,8 +99,8 @@ def _recorded(mixture: Mixture, study: Study) -> Group:
 
 
 def _recorded_quantile(mixture: Mixture, study: Study, probability: Any) -> Any:
-    group = _recorded(mixture, study)
-    return bisected(group.family, probability, *group.parameters)
+    group = study.truncation.condition(Marginal(mixture).as_group())
+    return truncated_draws(cast("Truncated", group.family), probability, *group.parameters)
 
 
 @_logprob.register(CensoredMixtureRV)

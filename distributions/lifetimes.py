@@ -1,5 +1,6 @@
 """Families of survival analysis that PyMC lacks."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,9 @@ import pytensor.tensor as pt
 
 from ofg.distributions.definitions import Definition, FamilyDistribution
 from ofg.gradients.likelihoods import families
+from ofg.gradients.likelihoods.inverses import inverted
 
 _POSITIVE = (0, np.inf)
-
-
-def _log_logistic_quantile(probability: Any, alpha: Any, scale: Any) -> Any:
-    return scale * (probability / (1 - probability)) ** (1 / alpha)
-
-
-def _gompertz_quantile(probability: Any, eta: Any, scale: Any) -> Any:
-    return scale * pt.log1p(-pt.log1p(-probability) / eta)
 
 
 def _draw_generalized_gamma(rng: Any, size: Any, a: Any, power: Any, scale: Any) -> tuple[Any, Any]:
@@ -46,7 +40,11 @@ class LogLogistic(FamilyDistribution):
     """
 
     definition = Definition(
-        "LogLogistic", families.LOG_LOGISTIC, _POSITIVE, "alpha > 0, scale > 0", icdf=_log_logistic_quantile
+        "LogLogistic",
+        families.LOG_LOGISTIC,
+        _POSITIVE,
+        "alpha > 0, scale > 0",
+        icdf=partial(inverted, families.LOG_LOGISTIC),
     )
 
     @classmethod
@@ -73,7 +71,9 @@ class Gompertz(FamilyDistribution):
     0.8206
     """
 
-    definition = Definition("Gompertz", families.GOMPERTZ, _POSITIVE, "eta > 0, scale > 0", icdf=_gompertz_quantile)
+    definition = Definition(
+        "Gompertz", families.GOMPERTZ, _POSITIVE, "eta > 0, scale > 0", icdf=partial(inverted, families.GOMPERTZ)
+    )
 
     @classmethod
     def dist(cls, eta: Any, scale: Any = 1.0, **kwargs: Any) -> Any:

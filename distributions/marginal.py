@@ -28,6 +28,12 @@ class Marginal(Family):
     def conditions(self, *parameters: Any) -> list[Any]:
         return conditions_of(self._mixture, self._groups)
 
+    def as_group(self) -> Group:
+        """The only component's own family, if there is one."""
+        if self._mixture.is_single and isinstance(group := self._groups[0], Group):
+            return Group(group.family, [parameter[..., 0] for parameter in group.parameters])
+        return Group(self, [])
+
     def _terms(self, group: Group | Other, event: Event, x: Any, end: Any) -> Any:
         if isinstance(group, Group):
             return group.family.log_probability(event, x[..., None], end[..., None], *group.parameters)

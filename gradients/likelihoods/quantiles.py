@@ -1,6 +1,6 @@
 """The quantiles of any distribution, by bisection on its log-space tails."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,12 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.scalar import ScalarType
 
+from ofg.composite.decorator import op
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.gradients.implicit import solved
 from ofg.gradients.likelihoods.family import Family
+from ofg.gradients.likelihoods.inverses import INVERSES, inverted_between
+from ofg.gradients.likelihoods.restricted import Truncated
 from ofg.gradients.likelihoods.tails import Tails
 from ofg.graph.rebuilding import captured_variables, placeholder
 
@@ -20,8 +23,8 @@ _N_STEPS = 66  # one finds the sign, 11 the exponent, and the rest every digit
 _NONE_LEFT = -1e30  # the log tail that stands for an end of the support
 
 
-def _middle(low: Any, high: Any) -> Any:
-    near, far = pt.maximum(pt.minimum(abs(low), abs(high)), _TINY), pt.maximum(abs(low), abs(high))
+def _middle(low: Any, high: Any, least: Any) -> Any:
+    near, far = pt.maximum(pt.minimum(abs(low), abs(high)), least), pt.maximum(abs(low), abs(high))
     geometric = pt.sign(low + high) * pt.sqrt(near) * pt.sqrt(far)
     return pt.switch((low < 0) & (high > 0), 0, pt.switch(far > 2 * near, geometric, low + (high - low) / 2))
 
@@ -35,23 +38,33 @@ def _targets(probability: Any) -> Tails:
     return pt.log(probability), pt.log1p(-probability)
 
 
-def _search(family: Family, probability: Any, parameters: Sequence[Any]) -> Any:
-    targets, is_discrete = _targets(probability), family.is_discrete
-    x = placeholder(targets[0])
-    (lower, upper), (below, above) = _tails(family, x, parameters), (pt.maximum(t, _NONE_LEFT) for t in targets)
-    slack = 1e-12 * is_discrete  # so that the quantile of a count's own probability is that count
-    test, given = _closed(x, pt.switch(above < below, upper <= above + slack, lower >= below - slack), inline=True)
+def _has_reached(family: Family, x: Any, probability: Any, parameters: Sequence[Any]) -> Any:
+    (lower, upper), (below, above) = (
+        _tails(family, x, parameters),
+        (pt.maximum(t, _NONE_LEFT) for t in _targets(probability)),
+    )
+    slack = 1e-12 * family.is_discrete  # so that the quantile of a count's own probability is that count
+    return pt.switch(above < below, upper <= above + slack, lower >= below - slack)
+
+
+def _search(has_reached: Callable[[Any, Any], Any], probability: Any, is_discrete: bool) -> Any:
+    x = placeholder(probability)
+    test, given = _closed(x, has_reached(x, probability), inline=True)
 
     def step(low: Any, high: Any, *given: Any) -> list[Any]:
-        is_past = test(middle := _middle(low, high), *given)
-        return [pt.switch(is_past, low, middle), pt.switch(is_past, middle, high)]
+        is_past = test(middle := _middle(low, high, np.float64(0.5) if is_discrete else _TINY), *given)
+        halves = [pt.switch(is_past, low, middle), pt.switch(is_past, middle, high)]
+        # Most counts are found in a dozen steps, but JAX has no scan that stops early.
+        return (
+            pytensor.ifelse((pt.floor(high) - pt.floor(low) > 1).any(), halves, [low, high]) if is_discrete else halves
+        )
 
     far = _FAR_COUNT if is_discrete else _FAR
-    ends = [pt.full_like(targets[0], end) for end in (-far, far)]
+    ends = [pt.full_like(probability, end) for end in (-far, far)]
     low, high = (rows[-1] for rows in pytensor.scan(step, None, ends, given, n_steps=_N_STEPS, return_updates=False))
     root = pt.floor(high) if is_discrete else pt.switch(abs(high) < _TINY, 0, high)
     root = pt.switch(high >= far, np.inf, pt.switch(low <= -far, -np.inf, root))
-    return pt.switch(pt.isnan(targets[0]), np.nan, root)
+    return pt.switch(probability >= 0, root, np.nan)
 
 
 def _closed(argument: Any, result: Any, inline: bool) -> tuple[OpFromGraph, list[Any]]:
@@ -60,11 +73,38 @@ def _closed(argument: Any, result: Any, inline: bool) -> tuple[OpFromGraph, list
     return OpFromGraph([argument, *given], [result], inline=inline, name="bisection"), given
 
 
+def _least(has_reached: Callable[[Any, Any], Any], probability: Any, is_discrete: bool) -> Any:
+    # PyTensor would fold a scan of constants by compiling each op of its step to C, which takes half a minute.
+    own = placeholder(probability := probability.astype("float64"))
+    search, given = _closed(own, _search(has_reached, own, is_discrete), inline=False)
+    return disconnected_grad(search(probability, *given))
+
+
 def bisected(family: Family, probability: Any, *parameters: Any) -> Any:
     """The least x at which P(X <= x) has reached the probability, which has the result's shape. It has no slope."""
-    # PyTensor would fold a scan of constants by compiling each op of its step to C, which takes half a minute.
-    search, given = _closed(own := placeholder(probability), _search(family, own, parameters), inline=False)
-    return disconnected_grad(search(probability, *given))
+    return _least(lambda x, own: _has_reached(family, x, own, parameters), probability, family.is_discrete)
+
+
+def truncated_draws(family: Truncated, uniform: Any, *parameters: Any) -> Any:
+    """A draw needs relative accuracy in one tail only, so a search skips the other, which is a costly interval."""
+    *own, low, high = parameters
+
+    def has_reached(x: Any, probability: Any) -> Any:
+        below, above = _targets(probability)
+        return (
+            family.log_at_most(x, *parameters) > below if family.has_upper else family.log_above(x, *parameters) < above
+        )
+
+    if family.whole in INVERSES:
+        draws = disconnected_grad(_by_inverse(uniform.astype("float64"), low, high, *own, family=family.whole))
+    else:
+        draws = _least(has_reached, uniform, family.is_discrete)
+    return pt.clip(draws, low, high)
+
+
+@op(inline=True)
+def _by_inverse(*arguments: Any, family: Family) -> Any:
+    return inverted_between(family, *arguments)
 
 
 def quantile(family: Family, probability: Any, *parameters: Any) -> Any:
