@@ -51,7 +51,7 @@ def _search(has_reached: Callable[[Any, Any], Any], probability: Any, is_discret
     x = placeholder(probability)
     test, given = _closed(x, has_reached(x, probability), inline=True)
 
-    def step(low: Any, high: Any, *given: Any) -> list[Any]:
+    def step(low: Any, high: Any, *given: Any) -> Any:
         is_past = test(middle := _middle(low, high, np.float64(0.5) if is_discrete else _TINY), *given)
         halves = [pt.switch(is_past, low, middle), pt.switch(is_past, middle, high)]
         # Most counts are found in a dozen steps, but JAX has no scan that stops early.
