@@ -25,6 +25,7 @@ from ofg.autodiff import revisions
 from ofg.autodiff.rules import Mode, Rule, signature_of
 from ofg.composite.op_from_graph import OpFromGraph
 from ofg.composite.trace_cache import Traces
+from ofg.graph.advice import advising
 from ofg.graph.generators import with_next_generators
 from ofg.graph.python_values import Watch, has_python_value, stand_in, value_key
 from ofg.graph.rebuilding import captured_variables, core_op, dtype_of, placeholder
@@ -260,14 +261,12 @@ class TracedOp[**P, R](HoldsFunctions):
                 break
             for variable, path in zip(islice(unnamed, child.size), child.paths, strict=True):
                 variable.name = parameter.name + path
-        try:
+        advice = (
+            f"@ofg.op called {self._name}() with symbolic variables for its positional arguments. Make a "
+            "setting, such as an axis or a count, keyword-only, and choose by value with ofg.piecewise."
+        )
+        with advising((TypeError,), advice):
             result = self._function(*given, **static)
-        except TypeError as error:
-            error.add_note(
-                f"@ofg.op called {self._name}() with symbolic variables for its positional arguments. Make a "
-                "setting, such as an axis or a count, keyword-only, and choose by value with ofg.piecewise."
-            )
-            raise
         outputs, structure = flatten(result)
         if not outputs or not all(isinstance(output, Variable) for output in outputs):
             raise TypeError(

@@ -11,6 +11,7 @@ class Tuning:
     always_unrolled: int = 8  # elements
     unrolled_size: int = 128
     unrolled_ops: int = 4096
+    shuffle_ops: int = 16  # what an operand with strides or lookups counts for, outside any sequential loop
     scalar_size: int = 4  # elements, up to which plain arithmetic on stacked scalars stays in scalars
     written_out_functions: int = 100  # in a kernel. With more, unrolled nests call one copy of each.
     short_row: int = 64  # elements, up to which plain arithmetic may go row by row

@@ -172,8 +172,8 @@ class _Planner:
     def _buffer(self, array: Array) -> int:
         return self.buffers.setdefault(array, len(self.buffers))
 
-    def statements(self, blocks: Sequence[Block]) -> tuple[plan.Statement, ...]:
-        bodies = [list(self._work(block)) for block in blocks]
+    def statements(self, blocks: Sequence[Block], is_repeated: bool = False) -> tuple[plan.Statement, ...]:
+        bodies = [list(self._work(block, is_repeated)) for block in blocks]
         statements = list[plan.Statement]()
         for block, body in zip(blocks, bodies, strict=True):
             for line in block.prologue:
@@ -183,15 +183,15 @@ class _Planner:
             statements += [plan.Allocate(tuple(map(self._buffer, needed)))] * bool(needed) + body
         return tuple(statements)
 
-    def _work(self, block: Block) -> Iterator[plan.Statement]:
-        schedule = Schedule(block, self.program.tuning)
+    def _work(self, block: Block, is_repeated: bool) -> Iterator[plan.Statement]:
+        schedule = Schedule(block, self.program.tuning, is_repeated)
         for dim in schedule.order:
             self._dims[dim] = len(self.extents)
             self.extents.append(block.equal.find(dim.length))
         ranks = {work: rank for rank, work in enumerate(block.work)}
         for tiled, group in schedule.tile_loops:
             if group[0].task:
-                yield self._task(group[0].task, block)
+                yield self._task(group[0].task, block, is_repeated)
                 continue
             nests = tuple(_NestBuilder(self, pending, block, self._dims).write(ranks) for pending in group)
             statement = plan.TileLoop(tuple(sorted(map(self._dims.__getitem__, tiled))), nests) if tiled else nests[0]
@@ -199,12 +199,15 @@ class _Planner:
                 self._users[buffer].append(block if tiled else None)
             yield statement
 
-    def _task(self, task: Task, block: Block) -> plan.Statement:
+    def _task(self, task: Task, block: Block, is_repeated: bool) -> plan.Statement:
         find = block.equal.find
         if isinstance(task, LoopTask):
-            return plan.Loop(task.counter, find(task.count), self.statements(task.body), task.until, task.n_taken)
+            body = self.statements(task.body, is_repeated=True)
+            return plan.Loop(task.counter, find(task.count), body, task.until, task.n_taken)
         if isinstance(task, BranchTask):
-            return plan.Branch(task.condition, self.statements(task.if_true), self.statements(task.if_false))
+            return plan.Branch(
+                task.condition, *(self.statements(side, is_repeated) for side in (task.if_true, task.if_false))
+            )
         assert isinstance(task, CallTask)
         windows = tuple(self.window(view, block) for view in task.views)
         return plan.Call(task.routine, windows, tuple(map(find, task.numbers)))

@@ -50,6 +50,12 @@ class PendingNest:
             yield from (access for access in operands_of(work) if not self.holds(access))
 
 
+def _is_scattered(access: Access) -> bool:
+    """Whether unrolled code moves its elements one by one."""
+    moves, along_memory = [axis.moves for axis in access.view.axes if axis.moves], ((len(access.array.shape) - 1, 1),)
+    return bool(access.lookups) or (bool(moves) and along_memory not in moves)
+
+
 def _bits(mask: int) -> Iterator[int]:
     while mask:
         yield (position := mask.bit_length() - 1)
@@ -57,8 +63,8 @@ def _bits(mask: int) -> Iterator[int]:
 
 
 class Schedule:
-    def __init__(self, block: Block, tuning: Tuning) -> None:
-        self._block, self._tuning = block, tuning
+    def __init__(self, block: Block, tuning: Tuning, is_repeated: bool) -> None:
+        self._block, self._tuning, self._is_repeated = block, tuning, is_repeated
         self._work = [work for work in block.work if not isinstance(work, Task)]
         self._unite_dims()
         # Leading axes come first: those with the most axes after them in any loop.
@@ -88,6 +94,8 @@ class Schedule:
         """Starting a tiled nest costs more than a little work, and it has as much code as `unrolled_ops`."""
         size, tuning = self._size(nest.space), self._tuning
         weight = len(nest.writes) + sum(weight_of(array.op, tuning) for array in nest.computed)
+        if not self._is_repeated:  # where saving a few nanoseconds cannot repay seconds of compiling
+            weight += tuning.shuffle_ops * sum(map(_is_scattered, [*nest.reads, *(w.target for w in nest.writes)]))
         return size <= tuning.always_unrolled or (size <= tuning.unrolled_size and size * weight <= tuning.unrolled_ops)
 
     def _unite_dims(self) -> None:

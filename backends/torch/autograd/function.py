@@ -22,6 +22,7 @@ from ofg.backends.torch.autograd.programs import Program
 from ofg.backends.torch.runtime.devices import dtype_on
 from ofg.backends.torch.runtime.private import is_plain
 from ofg.composite.trace_cache import Traces
+from ofg.graph.advice import advising
 from ofg.graph.python_values import guard
 from ofg.graph.trees import Tree, flatten
 from ofg.pickling import HoldsFunctions, require_own_bytecode
@@ -136,14 +137,12 @@ class TorchFunction(HoldsFunctions):
         for position in numbers:
             refusal = f"Argument {position} of {self._name} is a float, and so an input that Python cannot compare"
             inputs[position] = guard(inputs[position], f"{refusal}. Use pt.eq, or pass it by keyword.")
-        try:
+        advice = (
+            f"to_torch called {self._name} with PyTensor variables. Write it with pytensor.tensor, "
+            "and pass each Torch tensor that it uses, parameters included, as an argument."
+        )
+        with advising((TypeError, AttributeError), advice):
             result = self._function(*_nested([inputs.get(i, arg) for i, arg in enumerate(args)], structure), **kwargs)
-        except (TypeError, AttributeError) as error:
-            error.add_note(
-                f"to_torch called {self._name} with PyTensor variables. Write it with pytensor.tensor, "
-                "and pass each Torch tensor that it uses, parameters included, as an argument."
-            )
-            raise
         outputs, tree = flatten(result)
         types: list[Any] = [getattr(output, "type", None) for output in outputs]
         if not outputs or not all(isinstance(t, DenseTensorType) and t.dtype in _DTYPES.values() for t in types):

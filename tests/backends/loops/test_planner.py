@@ -3,6 +3,7 @@
 from dataclasses import replace
 from textwrap import dedent
 
+import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 import pytest
@@ -51,6 +52,17 @@ def test_a_row_s_sum_is_used_again_within_its_tile():
             v1 = t1[d0]
             v2 = TrueDiv(v0, v1)
             r0[d0, d1] = v2""")
+
+
+def test_a_hundred_strided_elements_are_unrolled_only_in_a_sequential_loop():
+    table = pt.matrix(shape=(100, 5))
+
+    def columns(scale):
+        return pt.add(*(table[:, i] * scale for i in range(5))).sum()
+
+    assert "unrolled" not in format_plan(plan_of([table, a], [columns(a)]))
+    steps = pytensor.scan(columns, None, [a], n_steps=3, return_updates=False)
+    assert "unrolled for d" in format_plan(plan_of([table, a], [steps]))
 
 
 def test_a_gather_and_a_strided_write():

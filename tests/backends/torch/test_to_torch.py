@@ -320,3 +320,18 @@ def test_ordinary_tensors_take_the_cheaper_autograd_node():
     result = square(point)
     assert type(result.grad_fn).__name__ == "_PlainNodeBackward"
     assert torch.autograd.grad(result, point)[0] == torch.func.grad(lambda x: square(x).sum())(point) == 6
+
+
+@pytest.mark.parametrize("first", [torch.zeros(1, 3), torch.zeros(4, 3, dtype=torch.int64)], ids=["shape", "dtype"])
+def test_a_first_state_of_another_type_gets_advice_that_works(first):
+    @ofg.op
+    def totals(rows, first):
+        return pytensor.scan(lambda row, total: row + total, [rows], [first], return_updates=False)
+
+    rows = torch.ones(2, 4, 3, dtype=torch.float64)
+    with pytest.raises((TypeError, ValueError)) as raised:
+        to_torch(totals)(rows, first)
+    (advice,) = raised.value.__notes__
+    assert "first + pt.zeros_like(rows[0])" in advice
+    mended = to_torch(lambda rows, first: totals(rows, first + pt.zeros_like(rows[0])), kernels=False)
+    assert torch.equal(mended(rows, first), rows.cumsum(0))
