@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,7 @@ class Diagnosis:
         }
         owners = [*model.free_RVs, *model.observed_RVs, *model.potentials]
         self._terms = dict(zip((v.name for v in owners), graph_replace(terms, given, strict=False), strict=True))
+        self._pregrad = cache(rewrite_pregrad)
 
     def _terms_of(self, i: int) -> Iterator[tuple[str, Any]]:
         return ((name, term) for name, term in self._terms.items() if self._inputs[i] in ancestors([term]))
@@ -115,7 +117,7 @@ class Diagnosis:
                 found = sources.blame(replace(place, index=first_index(bad)), place.program)[0]
                 failure = replace(failure, term=name, row=_row(first_index(bad)), **found)
             try:
-                self._place(rewrite_pregrad(term))
+                self._place(self._pregrad(term))
             except ParameterValueError as error:
                 failure = replace(failure, term=name, hint=f"a parameter is outside its range: {error}")
             if failure.term is not None:
@@ -132,9 +134,9 @@ class Diagnosis:
         # The compiler's rewrites cure some NaNs. JAX's gradient gets none of them.
         for finish in (_stabilized, _unchecked):
             for name, term in self._terms_of(i):
-                if (found := self._traced(rewrite_pregrad(term), finish, i, index)) is not None:
+                if (found := self._traced(self._pregrad(term), finish, i, index)) is not None:
                     # Rewrites blur which line each node came from, so we prefer the same NaN in a graph with fewer.
-                    plainer = (self._traced(graph, _masked, i, index) for graph in (term, rewrite_pregrad(term)))
+                    plainer = (self._traced(graph, _masked, i, index) for graph in (term, self._pregrad(term)))
                     found = next((other for other in plainer if other and other["row"] == found["row"]), found)
                     return replace(failure, term=name, **found)
         return replace(failure, hint=_NO_TERM)
@@ -152,7 +154,7 @@ class Diagnosis:
 
     def missing_gradient(self) -> CheckFailed | None:
         for name, term in self._terms.items():
-            (links,) = graph_table(self._inputs, [rewrite_pregrad(term)])
+            (links,) = graph_table(self._inputs, [self._pregrad(term)])
             for i, variable in enumerate(self._inputs):
                 if variable.dtype.startswith("float") and (why := links.reason(i)) is not None:
                     failure = CheckFailed("structure", f"there is no gradient. {why}")

@@ -12,7 +12,9 @@ from hypothesis import HealthCheck, settings
 # Before PyTensor is imported: start from an empty compile cache, and let no rewrite fail quietly.
 _cache = Path(tempfile.mkdtemp(prefix="ofg-tests-"))
 atexit.register(shutil.rmtree, _cache, ignore_errors=True)
-os.environ["PYTENSOR_FLAGS"] = f"base_compiledir={_cache.as_posix()},on_opt_error=raise,on_shape_error=raise"
+_flags = f"base_compiledir={_cache.as_posix()},on_opt_error=raise,on_shape_error=raise"
+# The C compiler and XLA get none of our kernels, and their optimizers cost more time here than they save.
+os.environ["PYTENSOR_FLAGS"], os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = f"{_flags},gcc__cxxflags=-O0", "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 # Threads that spin while they wait would take the cores of the other workers.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"

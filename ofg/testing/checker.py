@@ -128,8 +128,8 @@ class Checker:
         for why, (first, *others) in links.items():
             more = f", and so are {len(others)} more" if len(others) > 1 else ", and so is another" * len(others)
             self.report.unchecked.append(f"At order {subject.order}, the link from {first} is null{more}. {why}")
-        subject.of = [j for j in subject.of if table[j].live_mask & asked or not table[j].null_mask & asked]
-        subject.wrt = [i for i in subject.wrt if all(table[j].reason(i) is None for j in subject.of)]
+        of = [j for j in subject.of if table[j].live_mask & asked or not table[j].null_mask & asked]
+        subject.narrow([i for i in subject.wrt if all(table[j].reason(i) is None for j in of)], of)
         if reason is not None and subject.order == 1 and not (subject.wrt and subject.of):
             raise reason
         return table

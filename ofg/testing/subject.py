@@ -69,9 +69,11 @@ class Subject:
     @property
     def reference(self) -> Subject:
         """What finite differences are taken of."""
-        if self.wide is not None:
-            self.wide.wrt, self.wide.of = self.wrt, self.of
         return self.wide or self
+
+    def narrow(self, wrt: list[int], of: list[int]) -> None:
+        for subject in (self, self.reference):
+            subject.wrt, subject.of = wrt, of
 
     @property
     def as_written(self) -> Program:

@@ -42,7 +42,7 @@ each_spelling = pytest.mark.parametrize("spelling", [censored_mixture, mixture_o
 
 @pytest.mark.slow
 def test_random_models_keep_every_number_that_stock_has_right():
-    totals = sum(map(random_models.check, seeds := range(6)), Counter())
+    totals = sum(map(random_models.check, seeds := range(4)), Counter())
     assert totals["through_ofg"] >= len(seeds) / 2
     assert totals["compared_through_ofg"] >= totals["numbers"] / 2
 

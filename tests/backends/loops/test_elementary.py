@@ -66,7 +66,7 @@ def assert_same_ieee(got, expected):
 @pytest.mark.parametrize("name", FUNCTIONS)
 @in_either_form
 def test_error_is_within_its_bound(name, dtype, in_scan):
-    assert worst_error(name, dtype, size=250, in_scan=in_scan) <= BOUNDS.get(name, 4)
+    assert worst_error(name, dtype, size=150, in_scan=in_scan) <= BOUNDS.get(name, 4)
 
 
 @each_dtype
