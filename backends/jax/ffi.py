@@ -21,9 +21,9 @@ from ofg.backends.loops.simd.target import Target
 _EXTENSION, _API, _N_ARGUMENTS, _ARGUMENTS, _RESULTS = 1, 2, 7, 9, 14  # of a call frame
 _DATA = 3  # of a buffer
 _API_VERSION, _CREATE_ERROR = 4, 6  # of the API
-_METADATA, _OWN_VERSION = 3, 1  # of the extension, and of its metadata
+_KIND, _METADATA, _OWN_VERSION = 1, 3, 1  # of an extension, and the last of its metadata
 _NEWEST_VERSION = 6 << 32  # 0.6, with the minor number in the upper half
-_INVALID_ARGUMENT = 3
+_ASKS_FOR_METADATA, _INVALID_ARGUMENT, _LOWER_HALF = 1, 3, 2**32 - 1
 # A record has these, then the frame's cell for each argument and for the result, and then a frame to copy.
 _LAUNCH, _TABLE, _ON_FAILURE, _FRAME_SIZE, _FIRST_CELL = range(5)
 
@@ -32,8 +32,9 @@ _ON_A_WORD = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 def _handler(code: Code, call: Int) -> Integer:
     """The first argument is a record, and the second result is room for a frame. XLA owns all that is written."""
-    with code.when((extension := code.read(call, _EXTENSION)) != 0):  # XLA asks for the version that we follow
-        version = code.min(code.read(code.read(call, _API), _API_VERSION) & -(1 << 32), _NEWEST_VERSION)
+    extension = code.read(call, _EXTENSION)
+    with code.when(extension != 0), code.when(code.read(extension, _KIND) & _LOWER_HALF == _ASKS_FOR_METADATA):
+        version = code.min(code.read(code.read(call, _API), _API_VERSION) & ~_LOWER_HALF, _NEWEST_VERSION)
         code.write(code.read(extension, _METADATA), _OWN_VERSION, 3 * CELL, 0, version)
         code.ret(0)
 

@@ -147,7 +147,7 @@ def through(
     raws, shared = linear([seed.raw for seed in seeds]), _shared([seeds[i] for i in live])
     indicators = partial(_indicators, linear, primals, seeds)
     is_elementwise = is_elementwise_op(node.op)
-    may_move = any(masks.may_move(either(seed.untaken, seed.zero)) for seed in seeds)
+    moving = masks.moving(either(*(mask for seed in seeds for mask in (seed.untaken, seed.zero))))
 
     terms = []
     for position, (raw, target) in enumerate(zip(raws, targets, strict=True)):
@@ -158,7 +158,7 @@ def through(
         fits = is_elementwise and all(len(pattern) == primals[i].type.ndim for i in live)
         term = shared.only(lambda c: c.is_uniform or (fits and not c.varies_along(pattern)))  # noqa: B023
         if issubclass(kind_of(node.op), (*_REARRANGING, *_SELECTING, *_ASSEMBLING)):
-            terms.append(_rearranged(node, replace(term, raw=raw), shared, indicators, position, is_forward, may_move))
+            terms.append(_rearranged(node, replace(term, raw=raw), shared, indicators, position, is_forward, moving))
             continue
         found = Hazard.NONE
         for index in live if is_forward else [position]:
@@ -191,14 +191,14 @@ def _indicators(linear: Any, primals: Sequence[Any], seeds: Sequence[Term], kind
 
 
 def _rearranged(
-    node: Apply, term: Term, shared: Term, indicators: Any, position: int, is_forward: bool, may_move: bool
+    node: Apply, term: Term, shared: Term, indicators: Any, position: int, is_forward: bool, moving: Mask
 ) -> Term:
     pattern = (node.outputs if is_forward else node.inputs)[position].type.broadcastable
 
     def image(*kinds: str, always: bool = False) -> Mask:
         if not always and all(c.is_uniform for kind in kinds for c in getattr(shared, kind)):
             return ()
-        return (Condition(lambda: pt.eq(indicators(kinds)[position], 0), (), pattern, may_move=may_move),)
+        return (Condition(lambda: pt.eq(indicators(kinds)[position], 0), (), pattern, made_of=moving),)
 
     # Where elements are only copied, a mask costs little to follow, and so is worth applying at any slope.
     if isinstance(node.op, (DimShuffle, Reshape, Alloc if is_forward else Sum)):

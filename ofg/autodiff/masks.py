@@ -1,10 +1,10 @@
 """Where a term is zero for a reason that does not move with the input. A mask builds its graph only if it is used."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from itertools import chain
-from operator import and_, or_
+from operator import add, and_, or_
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,19 @@ class Condition:
     is_branch: bool = False  # of a `switch` or an `ifelse`
     is_lazy: bool = False  # whether what it rules out is best not computed, as a branch of `ifelse`
     depth: int = 0  # how deeply it nests other conditions
-    may_move: bool = False  # whether it tests for a zero that a later derivative may be taken in
+    is_factor: bool = False  # whether it tests for a zero that a later derivative may be taken in
+    made_of: Mask = field(default=(), compare=False)  # such conditions, and those that were made of them
+
+    @property
+    def may_move(self) -> bool:
+        return self.is_factor or bool(self.made_of)
+
+    @cached_property
+    def zeros(self) -> Any:
+        """A scalar 0 that moves if any of those factors does where it is zero."""
+        if self.is_factor:
+            return pt.switch(self.value, self.operands[0], 0).sum()
+        return reduce(add, (condition.zeros for condition in self.made_of))
 
     @property
     def is_uniform(self) -> bool:
@@ -69,11 +81,11 @@ def where(test: Callable[..., Any], *operands: Any, is_branch: bool = False, is_
         return ()
     pattern = tuple(map(all, zip(*(operand.type.broadcastable for operand in operands), strict=True)))
     is_factor = test is is_false and not is_branch and operands[0].dtype in float_dtypes
-    return (Condition(test, operands, pattern, is_branch, is_lazy, may_move=is_factor and data is None),)
+    return (Condition(test, operands, pattern, is_branch, is_lazy, is_factor=is_factor and data is None),)
 
 
-def may_move(mask: Mask) -> bool:
-    return any(condition.may_move for condition in mask)
+def moving(mask: Mask) -> Mask:
+    return tuple(condition for condition in mask if condition.may_move)
 
 
 def value_of(mask: Mask) -> Any:
@@ -116,7 +128,7 @@ def _pair(first: Mask, second: Mask) -> Mask:
         return ()
     is_branch = all(condition.is_branch for condition in (*first, *second))
     parts = either(first, second)
-    return (Condition(_and, (first, second), pattern_of(parts), is_branch, depth=depth, may_move=may_move(parts)),)
+    return (Condition(_and, (first, second), pattern_of(parts), is_branch, depth=depth, made_of=moving(parts)),)
 
 
 def _and(first: Mask, second: Mask) -> Any:
@@ -130,25 +142,30 @@ def _are_opposite(first: Mask, second: Mask) -> bool:
 
 def mapped(mask: Mask, function: Callable[[Any], Any], pattern: Pattern) -> Mask:
     """`function` of the mask's value, which gives a variable of this pattern."""
-    return (Condition(lambda: function(value_of(mask)), (), pattern, may_move=may_move(mask)),) if mask else ()
+    return (Condition(lambda: function(value_of(mask)), (), pattern, made_of=moving(mask)),) if mask else ()
 
 
 def mended(term: Any, mask: Mask, primal: Any) -> Any:
     """The term, with zeros where the mask holds, and with its own derivatives there if those zeros may move."""
-    loose = tuple(condition for condition in mask if condition.may_move)
-    for condition in loose:
+    for condition in (loose := moving(mask)):
         # Behind a factor of zero, a term is already zero or else NaN. Its slope in that factor is not zero.
-        factors = condition.operands[:1] if condition.test is is_false else ()
-        term = applied(_unspoilt, term, condition.value, *factors)
+        if condition.is_factor:
+            term = applied(_unspoilt, term, condition.value, condition.operands[0])
+        else:
+            term = applied(_unspoilt_from_afar, term, condition.value, condition.zeros)
     return zeroed(term, without(mask, loose), primal)
 
 
-def _unspoilt(term: Any, holds: Any, factor: Any = None) -> Any:
-    is_spoilt, zero = holds & pt.isnan(term), np.zeros((), term.dtype)
-    factor = pt.constant(zero) if factor is None else factor.astype(term.dtype)
+def _unspoilt(term: Any, holds: Any, factor: Any, slope: float = np.inf) -> Any:
+    is_spoilt, zero, factor = holds & pt.isnan(term), np.zeros((), term.dtype), factor.astype(term.dtype)
     factor = factor if holds.ndim else factor.squeeze()
     # The NaN came of an infinite slope, which the factor meets once it moves.
-    return pt.switch(is_spoilt, grad_scale(pt.switch(is_spoilt, factor, zero), np.inf), term)
+    return pt.switch(is_spoilt, grad_scale(pt.switch(is_spoilt, factor, zero), slope), term)
+
+
+def _unspoilt_from_afar(term: Any, holds: Any, zeros: Any) -> Any:
+    """Past an indexing or a sum, it is not known which of the zeros meets the slope."""
+    return _unspoilt(term, holds, zeros, np.nan)
 
 
 def _zero_where(term: Any, holds: Any) -> Any:

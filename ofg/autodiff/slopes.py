@@ -185,8 +185,8 @@ def _is_positive(variable: Any, or_zero: bool = False, depth: int = 2 * _DEPTH) 
 
 
 def is_steep(op: Any) -> bool:
-    """Whether it is an identity with an infinite slope, as `masks.mended` makes."""
-    return type(op) is GradScale and bool(np.isinf(op.multiplier).any())
+    """Whether it is an identity with an infinite or unknown slope, as `masks.mended` makes."""
+    return type(op) is GradScale and not np.isfinite(op.multiplier).all()
 
 
 def hazards(node: Apply, position: int) -> Hazard:

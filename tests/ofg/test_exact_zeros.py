@@ -142,6 +142,25 @@ def test_a_zero_that_hid_an_infinite_slope_meets_it_once_it_moves(product):
     assert_allclose(both_modes(held, b, {a: 1.0, b: 1.0, data: [0.0, 4.0]}), 0.5)
 
 
+@pytest.mark.parametrize("product", [ofg.vjp, ofg.jvp])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda factor: pt.sqrt((a * factor)[1:]).sum(),
+        lambda factor: pt.sqrt((a * factor).sum()),
+        lambda factor: (pt.sqrt(a - 1) * factor).sum(),
+        lambda factor: (pt.sqrt((a - 1) * np.ones(3))[1:] * factor).sum(),
+    ],
+    ids=["index, then root", "sum, then root", "root, then broadcast", "root, then index"],
+)
+def test_a_zero_meets_the_slope_across_an_indexing_or_a_sum(formula, product):
+    point = {a: 1.0, b: 1.0, data: np.zeros(2)}
+    slope, held = (product(formula(factor), a, 1.0) for factor in (data + (b - 1), b * data))
+    assert evaluate(slope, point) == 0
+    assert not np.isfinite(both_modes(slope, b, point)).any()
+    assert not np.any(both_modes(held, b, point))
+
+
 def test_a_compiled_mask_tests_only_for_the_zero():
     slope = grad(ofg.op(lambda a, d: pt.sqrt(a * d).sum())(a, data), a)
     function = compile_graph([a, data], slope, REWRITTEN.excluding("fusion"))
