@@ -36,7 +36,7 @@ def _lower(context: Any, *operands: Any, shortcut: Shortcut) -> Any:
         and not module.lowering_parameters.for_export
         and (kernel := shortcut.kernel())
     ):
-        # XLA keeps a callback until its last call has ended, and stores no program that has one.
+        # XLA keeps a callback for as long as its program may run.
         module.add_host_callback(kernel)
         function = partial(shortcut.by_kernel, kernel)
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)

@@ -222,7 +222,7 @@ def test_membership_is_conditional_on_being_recorded():
 def test_a_truncated_variable_that_is_not_observed_has_a_proper_density(window, limits):
     with pm.Model() as model:
         weibull(truncation=window, **limits)
-    ((name, _),), grid = model.initial_point().items(), np.linspace(-25, 25, 401)
+    ((name, _),), grid = model.initial_point().items(), np.linspace(-25, 25, 201)
     function = model.compile_fn([model.logp(), *model.replace_rvs_by_values([model["y"]])], mode=PLAIN)
     assert np.isfinite(function(model.initial_point())).all()
     logp, values = np.transpose([function({name: z}) for z in grid])

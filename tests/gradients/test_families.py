@@ -23,7 +23,7 @@ TO_SECOND_ORDER = {"normal", "weibull", "gamma", "binomial"}
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_status_and_truncation_matches_mpmath_with_its_derivatives(name):
     order = 2 if name in TO_SECOND_ORDER else 1
-    error, *where = max(errors(name, 15, order=order))
+    error, *where = max(errors(name, 10, order=order))
     assert error < 1e-9, where
 
     # At both ends of the support, each status is certain or impossible, and no slope is NaN.

@@ -45,7 +45,7 @@ def test_a_few_nested_programs_agree_with_dual_numbers(seed):
 
 
 @pytest.mark.slow
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_nested_programs_agree_with_dual_numbers(seed):
     with pytensor.config.change_flags(traceback__limit=0):

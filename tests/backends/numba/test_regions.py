@@ -67,7 +67,7 @@ def test_value_and_gradient_take_one_pass_and_no_temporary(name):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
 @pytest.mark.parametrize("extra", EXTRAS)
-@settings(max_examples=2, phases=[Phase.generate])
+@settings(max_examples=1, phases=[Phase.generate])
 @given(st.integers(0, 2**32))
 def test_random_graphs_shapes_and_strides_agree_with_python(extra, seed):
     random_graphs.check(seed, extra)

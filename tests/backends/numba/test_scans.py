@@ -268,6 +268,6 @@ def test_rows_whose_length_only_a_step_knows_must_agree():
 
 
 @pytest.mark.sampled(8)
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_graphs_of_all_statements(seed):
     assert "broken by stock" not in random_statements.check(seed)

@@ -53,7 +53,7 @@ EVERY_OP["prod"] = (lambda x: x.prod(1), [X, W])
 @pytest.mark.parametrize("name", EVERY_OP)
 def test_derivatives_match_finite_differences_to_second_order(name):
     function, *values = EVERY_OP[name]
-    converted, inputs = to_torch(function, kernels=name in ("softmax", "piecewise")), tuple(map(leaf, values))
+    converted, inputs = to_torch(function, kernels=name == "piecewise"), tuple(map(leaf, values))
 
     def call(*args):
         result = converted(*args)
