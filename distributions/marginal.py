@@ -30,7 +30,8 @@ class Marginal(Family):
 
     def as_group(self) -> Group:
         """The only component's own family, if there is one."""
-        if self._mixture.is_single and isinstance(group := self._groups[0], Group):
+        group = self._groups[0]
+        if self._mixture.is_single and isinstance(group, Group) and group.family.is_discrete == self.is_discrete:
             return Group(group.family, [parameter[..., 0] for parameter in group.parameters])
         return Group(self, [])
 

@@ -36,7 +36,7 @@ from ofg.graph.retyping import retype
 # JAX knows each array's shape, but not one that is inferred through an `ifelse`.
 _MODE = JAX.excluding("ShapeOpt")
 # Nodes, times the elements of the largest array. Below this, a sampler's run would not repay the kernel's compile time.
-MIN_KERNEL_WORK = 50_000
+MIN_KERNEL_WORK = 5_000
 
 
 @jax_funcify.register(FunctionGraph)

@@ -39,10 +39,8 @@ def _targets(probability: Any) -> Tails:
 
 
 def _has_reached(family: Family, x: Any, probability: Any, parameters: Sequence[Any]) -> Any:
-    (lower, upper), (below, above) = (
-        _tails(family, x, parameters),
-        (pt.maximum(t, _NONE_LEFT) for t in _targets(probability)),
-    )
+    lower, upper = _tails(family, x, parameters)
+    below, above = (pt.maximum(target, _NONE_LEFT) for target in _targets(probability))
     slack = 1e-12 * family.is_discrete  # so that the quantile of a count's own probability is that count
     return pt.switch(above < below, upper <= above + slack, lower >= below - slack)
 
@@ -54,10 +52,10 @@ def _search(has_reached: Callable[[Any, Any], Any], probability: Any, is_discret
     def step(low: Any, high: Any, *given: Any) -> Any:
         is_past = test(middle := _middle(low, high, np.float64(0.5) if is_discrete else _TINY), *given)
         halves = [pt.switch(is_past, low, middle), pt.switch(is_past, middle, high)]
+        if not is_discrete:
+            return halves
         # Most counts are found in a dozen steps, but JAX has no scan that stops early.
-        return (
-            pytensor.ifelse((pt.floor(high) - pt.floor(low) > 1).any(), halves, [low, high]) if is_discrete else halves
-        )
+        return pytensor.ifelse((pt.floor(high) - pt.floor(low) > 1).any(), halves, [low, high])
 
     far = _FAR_COUNT if is_discrete else _FAR
     ends = [pt.full_like(probability, end) for end in (-far, far)]
@@ -91,9 +89,9 @@ def truncated_draws(family: Truncated, uniform: Any, *parameters: Any) -> Any:
 
     def has_reached(x: Any, probability: Any) -> Any:
         below, above = _targets(probability)
-        return (
-            family.log_at_most(x, *parameters) > below if family.has_upper else family.log_above(x, *parameters) < above
-        )
+        if family.has_upper:
+            return family.log_at_most(x, *parameters) > below
+        return family.log_above(x, *parameters) < above
 
     if family.whole in INVERSES:
         draws = disconnected_grad(_by_inverse(uniform.astype("float64"), low, high, *own, family=family.whole))

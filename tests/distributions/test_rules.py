@@ -185,7 +185,8 @@ def test_variational_inference_gets_our_rules(n_draws):
     ],
     ids=["Gamma", "StudentT", "Poisson"],
 )
-def test_jax_differentiates_a_censored_mixture_of_any_status(family):
+def test_jax_differentiates_a_censored_mixture_of_any_status(family, monkeypatch):
+    monkeypatch.setattr("ofg.backends.jax.derivatives.MIN_KERNEL_WORK", np.inf)  # as on a GPU
     with pm.Model() as model:
         codes, ends = pm.Data("codes", np.array([0, 1, -1, 2])), [np.nan, np.nan, np.nan, 5.0]
         parts = family(pm.LogNormal("m"))
