@@ -7,7 +7,7 @@ ARM := $(PLATFORMS)/arm
 FOREIGN_PACKAGES := pytensor pymc numba cloudpickle pytest mpmath hypothesis
 PYTEST := -m pytest -p no:cacheprovider
 
-# Each slice takes three to five minutes. QEMU is the slower, and cannot start a process.
+# Each slice takes five to ten minutes. QEMU is the slower, and cannot start a process.
 LOOPS := tests/backends/loops
 NUMBA := tests/backends/numba
 WINDOWS_TESTS := $(LOOPS) $(NUMBA) tests/ofg/test_aliasing.py tests/distributions/test_logprob.py \
