@@ -1,41 +1,11 @@
 """A solver, checkpoints and a wide scan: on Numba beside JAX, and through `to_torch` beside Torch."""
 
-from functools import partial
-
-import jax
-import pytensor
-import torch
-from torch.utils.checkpoint import checkpoint
-
-import ofg
 from benchmarks.contenders import in_jax, in_pytensor, in_torch, inputs_of, start_threads, warm_up
 from benchmarks.formulas import Case, normal, rng
-from benchmarks.libraries import JAX, OFG, TORCH
 from benchmarks.results import row
 from benchmarks.timing import race
 
 __all__ = ["CASES", "measure", "warm_up"]
-
-_NEWTON_STEPS = 6
-
-
-def our_root(residual, slope, start):
-    steps = pytensor.scan(
-        lambda z: z - residual(z) / slope(z), None, [start], n_steps=_NEWTON_STEPS, return_updates=False
-    )
-    return ofg.implicit(residual, steps[-1])
-
-
-def their_root(stop, residual, slope, z):
-    """One more step from a constant root has the implicit derivative."""
-    for _ in range(_NEWTON_STEPS):
-        z = stop(z - residual(z) / slope(z))
-    return z - residual(z) / stop(slope(z))
-
-
-OFG.root, OFG.checkpoint = our_root, ofg.op(checkpoint=True)
-JAX.root, JAX.checkpoint = partial(their_root, jax.lax.stop_gradient), jax.checkpoint
-TORCH.root, TORCH.checkpoint = partial(their_root, torch.detach), lambda f: partial(checkpoint, f, use_reentrant=False)
 
 
 def solver(xp, target, rate):

@@ -10,8 +10,11 @@ import pytensor.tensor as pt
 import torch
 from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import pushforward
+from torch.utils.checkpoint import checkpoint
 
 import ofg
+
+NEWTON_STEPS = 6
 
 
 def library(source, **own):
@@ -45,6 +48,20 @@ def torch_scan(step, states, sequence):
         rows.append(results := step(row, *states))
         states = results[: len(states)]
     return list(map(torch.stack, zip(*rows, strict=True)))
+
+
+def our_root(residual, slope, start):
+    steps = pytensor.scan(
+        lambda z: z - residual(z) / slope(z), None, [start], n_steps=NEWTON_STEPS, return_updates=False
+    )
+    return ofg.implicit(residual, steps[-1])
+
+
+def their_root(stop, residual, slope, z):
+    """One more step from a constant root has the implicit derivative."""
+    for _ in range(NEWTON_STEPS):
+        z = stop(z - residual(z) / slope(z))
+    return z - residual(z) / stop(slope(z))
 
 
 def in_pytensor(functions, **own):
@@ -89,6 +106,8 @@ OFG = in_pytensor(
     hypot=hypot,
     call=ofg.op(inline=False),
     jvp=lambda f, x, direction: ofg.jvp(f(x), x, direction),
+    root=our_root,
+    checkpoint=ofg.op(checkpoint=True),
 )
 STOCK = in_pytensor(
     pt,
@@ -120,6 +139,8 @@ JAX = library(
     hypot=lambda x, y: jnp.sqrt(x * x + y * y),
     call=lambda function: function,
     jvp=lambda f, x, direction: jax.jvp(f, [x], [direction])[1],
+    root=partial(their_root, jax.lax.stop_gradient),
+    checkpoint=jax.checkpoint,
 )
 TORCH = library(
     torch,
@@ -136,4 +157,6 @@ TORCH = library(
     hypot=lambda x, y: torch.sqrt(x * x + y * y),
     call=lambda function: function,
     jvp=lambda f, x, direction: torch.func.jvp(f, (x,), (direction,))[1],
+    root=partial(their_root, torch.detach),
+    checkpoint=lambda f: partial(checkpoint, f, use_reentrant=False),
 )

@@ -27,7 +27,7 @@ from ofg.autodiff.api import jvp, vjp
 from ofg.autodiff.reverse import node_table
 from ofg.backends.jax import Source, keep_source
 from ofg.backends.jax.lengths import lowered_with_numbers
-from ofg.backends.jax.linear import Function, LinearMap
+from ofg.backends.jax.linear import Function, LinearMap, replaced
 from ofg.backends.jax.shortcut import Shortcut
 from ofg.graph.body import Body
 from ofg.graph.rebuilding import copy_node, dtype_of, is_elementwise_op, placeholder
@@ -60,11 +60,7 @@ def _with_our_derivatives(function: Callable[..., Any], source: Body) -> Callabl
     def call(*arguments: Any) -> Any:
         # Any other argument may be a length, which has to stay a Python number.
         traced = [i for i, x in enumerate(arguments) if any(isinstance(y, jax.core.Tracer) for y in jax.tree.leaves(x))]
-
-        def all_of(values: Sequence[Any]) -> list[Any]:
-            given = dict(zip(traced, values, strict=True))
-            return [given.get(position, argument) for position, argument in enumerate(arguments)]
-
+        all_of = partial(replaced, arguments, traced)
         custom = jax.custom_jvp(lambda *values: tuple(function(*all_of(values))))
 
         @partial(custom.defjvp, symbolic_zeros=True)

@@ -5,7 +5,6 @@ The cells and structures here are those of `xla/ffi/api/c_api.h`, which comes wi
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -73,13 +72,10 @@ class CustomCall:
 
     def __init__(self, launcher: Launcher, shapes: Sequence[Sequence[int]], result: jax.ShapeDtypeStruct) -> None:
         variants, frame = launcher.variants, launcher.frame
-        zeros = [np.zeros(shape, dtype) for shape, (dtype, _) in zip(shapes, variants.plan.arguments, strict=True)]
-        # Compile now: XLA's threads flush subnormal numbers to zero, and would do so to the kernel's constants.
-        with suppress(Exception):  # which a real call raises too, unless the zeros caused it
-            launcher(*zeros)
-        template = offering(
-            launcher, list(map(described, zeros)), [result.shape], [result.size * result.dtype.itemsize]
-        )
+        # XLA's threads flush subnormal numbers to zero, and would do so to the kernel's constants.
+        variants.compile_early()
+        arrays = (np.empty(shape, dtype) for shape, (dtype, _) in zip(shapes, variants.plan.arguments, strict=True))
+        template = offering(launcher, [*map(described, arrays)], [result.shape], [result.size * result.dtype.itemsize])
         functions = [variants.dispatcher.address, variants.address, ctypes.cast(_error, ctypes.c_void_p).value]
         # Without its 64-bit mode, JAX has no integers that are as wide as a cell.
         self._record = np.array([*functions, frame.size, *frame.arguments, *frame.results, *template], "int64").view(

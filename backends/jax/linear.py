@@ -39,15 +39,16 @@ def _apply(*operands: Any, linear: LinearMap) -> list[Any]:
     return [jnp.broadcast_to(jnp.asarray(result, like.dtype), like.shape) for result, like in results]
 
 
+def replaced(operands: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    given = dict(zip(positions, values, strict=True))
+    return [given.get(position, operand) for position, operand in enumerate(operands)]
+
+
 def jvp_in_moving(function: Function, operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """As `jax.jvp`, with no derivative asked for in an operand whose tangent is a symbolic zero."""
     moving = [position for position, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-
-    def of_moving(*values: Any) -> list[Any]:
-        given = dict(zip(moving, values, strict=True))
-        return list(function(*(given.get(i, operand) for i, operand in enumerate(operands))))
-
-    return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
+    point, direction = ([side[i] for i in moving] for side in (operands, tangents))
+    return jax.jvp(lambda *values: list(function(*replaced(operands, moving, values))), point, direction)
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], linear: LinearMap) -> Any:

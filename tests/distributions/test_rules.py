@@ -177,21 +177,21 @@ def test_variational_inference_gets_our_rules(n_draws):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family",
+    ("family", "last_status"),
     [
-        lambda m: pm.Gamma.dist(m, [1, 2]),
-        lambda m: pm.StudentT.dist(m + 2, mu=[0, 2], sigma=m),
-        lambda m: pm.Poisson.dist(m * np.array([1, 3])),
+        (lambda m: pm.Gamma.dist(m, [1, 2]), 2),
+        (lambda m: pm.StudentT.dist(m + 2, mu=[0, 2], sigma=m), 0),  # an interval has four more copies of its loop
+        (lambda m: pm.Poisson.dist(m * np.array([1, 3])), 2),
     ],
     ids=["Gamma", "StudentT", "Poisson"],
 )
-def test_jax_differentiates_a_censored_mixture_of_any_status(family, monkeypatch):
+def test_jax_differentiates_a_censored_mixture_of_any_status(family, last_status, monkeypatch):
     monkeypatch.setattr("ofg.backends.jax.derivatives.MIN_KERNEL_WORK", np.inf)  # as on a GPU
     with pm.Model() as model:
-        codes, ends = pm.Data("codes", np.array([0, 1, -1, 2])), [np.nan, np.nan, np.nan, 5.0]
+        codes, ends = np.array([0, 1, -1, last_status]), None
+        if last_status == 2:
+            codes, ends = pm.Data("codes", codes), [np.nan, np.nan, np.nan, 5.0]
         parts = family(pm.LogNormal("m"))
-        if parts.owner.op.name == "t":  # its interval has four more copies of the same loop
-            codes, ends = np.array([0, 1, -1, 0]), None
         CensoredMixture("y", [0.4, 0.6], parts, censoring=codes, interval_end=ends, observed=[1.0, 2, 3, 2])
     got = jax.grad(get_jaxified_logp(model))([np.array(0.3)])
     assert_allclose(got, value_and_gradient(model, [0.3])[1:], rtol=1e-10)

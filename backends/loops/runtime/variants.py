@@ -127,9 +127,14 @@ class Variants:
         if (variants := _named.setdefault(name, self)) is self:
             self._attach(_tables.setdefault(name, self._table))
             llvm.add_symbol(name, self.address)
-            if not self.plan.parameters and not self.guard:  # now, so that processes that fork from this one need not
-                self._compile(Assumptions())
+            self.compile_early()  # so that processes that fork from this one need not
         return variants, name
+
+    @global_compiler_lock
+    def compile_early(self) -> None:
+        """The first variant, unless it depends on a call's lengths or data."""
+        if not self.plan.parameters and not self.guard:
+            self._compile(Assumptions())
 
     def _serve(self, frame: int, slot: int, status: int) -> int:
         cells, slot = (_WORD * Frame(self.plan).size).from_address(frame), slot - bool(self.guard)
