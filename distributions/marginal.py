@@ -29,7 +29,7 @@ class Marginal(Family):
         return conditions_of(self._mixture, self._groups)
 
     def as_group(self) -> Group:
-        """The only component's own family, if there is one."""
+        """The only component's own family, if there is one. A clip of counts is a family with no notion of counts."""
         group = self._groups[0]
         if self._mixture.is_single and isinstance(group, Group) and group.family.is_discrete == self.is_discrete:
             return Group(group.family, [parameter[..., 0] for parameter in group.parameters])

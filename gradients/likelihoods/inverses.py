@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 
 from ofg.gradients.likelihoods import families
 from ofg.gradients.likelihoods.family import Family
+from ofg.gradients.likelihoods.tails import normal_parts, tails_at
 
 _FLAT = 1e-8  # a window over which the log tails change by less has a uniform density, to about as much
 
@@ -23,7 +24,7 @@ def _standard_normal(lower: Any, upper: Any) -> Any:
     z = pt.sqrt(-2 * tail)
     z -= (2.30753 + 0.27061 * z) / (1 + z * (0.99229 + 0.04481 * z))
     for _ in range(3):
-        scaled = pt.erfcx(z * np.sqrt(0.5)) / 2
+        scaled, _ = normal_parts(z)
         z += (pt.log(scaled) - z * z / 2 - tail) * scaled * np.sqrt(2 * math.pi)
     return pt.switch(lower < upper, -1, 1) * pt.switch(pt.isinf(tail), np.inf, z)
 
@@ -41,13 +42,14 @@ INVERSES: dict[Family, Callable[..., Any]] = {
 
 
 def inverted(family: Family, probability: Any, *parameters: Any) -> Any:
-    return INVERSES[family](pt.log(probability), pt.log1p(-probability), *parameters)
+    return INVERSES[family](*tails_at(probability), *parameters)
 
 
 def inverted_between(family: Family, probability: Any, low: Any, high: Any, *parameters: Any) -> Any:
     """The quantile given `low < X <= high`, where each tail is an average of its values at the two bounds."""
     ends = [[tail(x, *parameters) for x in (low, high)] for tail in (family.log_at_most, family.log_above)]
-    lower, upper = (pt.logaddexp(pt.log1p(-probability) + a, pt.log(probability) + b) for a, b in ends)
+    share, rest = tails_at(probability)
+    lower, upper = (pt.logaddexp(rest + a, share + b) for a, b in ends)
     # The larger tail has lost its distance from 1.
     other, is_low = pt.log1mexp(pt.minimum(lower, upper)), lower < upper
     root = INVERSES[family](pt.switch(is_low, lower, other), pt.switch(is_low, other, upper), *parameters)

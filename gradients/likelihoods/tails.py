@@ -27,18 +27,24 @@ def _both(direct: Any, is_upper: Any) -> Tails:
     return pt.switch(is_upper, other, direct), pt.switch(is_upper, direct, other)
 
 
+def tails_at(probability: Any) -> Tails:
+    """Those at this probability's quantile."""
+    probability = probability.astype("float64")
+    return pt.log(probability), pt.log1p(-probability)
+
+
 def normal_tails(z: Any) -> Tails:
     return _log_normal_cdf(z), _log_normal_cdf(-z)
 
 
-def _normal_parts(z: Any) -> tuple[Any, Any]:
+def normal_parts(z: Any) -> tuple[Any, Any]:
     """Two factors of the smaller tail. Only the second can underflow."""
     return pt.erfcx(abs(z) * math.sqrt(0.5)) / 2, pt.exp(z * z * -0.5)
 
 
 @op(inline=True)
 def _log_normal_cdf(z: Any) -> Any:
-    scaled, decay = _normal_parts(z)
+    scaled, decay = normal_parts(z)
     return pt.switch(z < 0, pt.log(scaled) - z * z / 2, pt.log1p(-scaled * decay))
 
 
@@ -49,7 +55,7 @@ def _log_normal_cdf_pushforward(inputs: list[Any], tangents: list[Any]) -> Any:
 
 @op(inline=True)
 def _density_over_cdf(z: Any) -> Any:
-    scaled, decay = _normal_parts(z)
+    scaled, decay = normal_parts(z)
     return pt.switch(z < 0, 1, decay) / (_ROOT_2PI * pt.switch(z < 0, scaled, 1 - scaled * decay))
 
 

@@ -206,6 +206,14 @@ def test_truncated_draws_of_a_mixture_reweigh_its_components():
     assert_allclose([np.mean(draws == value) for value in (4, 5, np.inf)], masses, atol=0.012)
 
 
+@pytest.mark.slow
+def test_truncated_draws_of_clipped_counts_leave_out_the_lower_bound():
+    counts = pm.Censored.dist(pm.Poisson.dist(3.0), 1, 4)
+    draws = pm.draw(Censored.dist(counts, truncation=(2, None), shape=5000), random_seed=0)
+    assert np.unique(draws).tolist() == [3, 4]
+    assert_allclose(np.mean(draws == 3), stats.poisson.pmf(3, 3) / stats.poisson.sf(2, 3), atol=0.025)
+
+
 def test_membership_is_conditional_on_being_recorded():
     with pm.Model():
         parts = pm.Normal.dist([0.0, 2.0])

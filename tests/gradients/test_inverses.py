@@ -6,20 +6,22 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from pytensor.printing import Print
 from scipy import stats
 
 from ofg.gradients.likelihoods import families
 from ofg.gradients.likelihoods.inverses import INVERSES
 from ofg.gradients.likelihoods.quantiles import truncated_draws
 from ofg.gradients.likelihoods.restricted import Truncated
+from ofg.gradients.likelihoods.searches import bisection, interpolation
 from tests.gradients.exact_families import FAMILIES
-from tests.support import REWRITTEN, compile_graph
+from tests.support import PLAIN, REWRITTEN, compile_graph
 
 
 def drawer(family, n_parameters):
     inputs = [pt.dvector() for _ in range(n_parameters + 3)]
     draws = truncated_draws(Truncated(family), *inputs)
-    assert ("bisection" in pytensor.dprint(draws, file="str")) == (family not in INVERSES)
+    assert ("search" in pytensor.dprint(draws, file="str")) == (family not in INVERSES)
     function = compile_graph(inputs, draws, REWRITTEN)
     return lambda *given: function(*np.broadcast_arrays(*map(np.atleast_1d, given)))
 
@@ -58,3 +60,38 @@ def test_a_search_finds_small_and_large_counts():
     shares, means, lows = np.array([0.3, 0.9, 0.5]), np.array([0.5, 3.0, 1e4]), np.array([0, 4, 1e4])
     wanted = stats.poisson.ppf(1 - (1 - shares) * stats.poisson.sf(lows - 1, means), means)
     assert drawer(families.POISSON, 1)(shares, means, lows, np.inf).tolist() == wanted.tolist()
+
+
+def test_a_search_finds_a_draw_that_has_no_closed_form():
+    shares, shapes = np.array([0.3, 1e-7, 1 - 1e-7, 0.5, 0.6]), np.array([2.0, 3.0, 0.5, 1e3, 0.01])
+    lows, highs = np.array([1, 0, 300, -np.inf, 0]), np.array([4, np.inf, np.inf, np.inf, 1])
+    draws = drawer(families.GAMMA, 2)(shares, shapes, 1.0, lows, highs)
+    start, reached, end = (stats.gamma.sf(x, shapes) for x in (lows, draws, highs))
+    assert_allclose((start - reached) / (start - end), shares, rtol=1e-5)
+    assert_allclose((reached - end) / (start - end), 1 - shares, rtol=1e-5)
+
+
+def test_a_smooth_cdf_is_inverted_in_few_steps():
+    shares, seen = np.random.default_rng(0).random(1000), []
+    counted = Print(global_fn=lambda op, x: seen.append(x))
+    draws = interpolation(lambda x: -pt.expm1(-counted(x) / 30), pt.as_tensor(shares), 0.0, np.inf).eval(mode=PLAIN)
+    assert_allclose(draws, -30 * np.log1p(-shares), rtol=1e-6)
+    assert len(seen) <= 16
+
+
+@pytest.mark.parametrize("mode", [PLAIN, "JAX"], ids=["Python", "JAX"])
+def test_a_draw_lands_on_a_point_mass_to_the_last_digit(mode):
+    def cdf(x):
+        return (pt.clip(x, 0, 1) + (x >= 0) + (x >= np.float64(0.3))) / 4  # with the last quarter at infinity
+
+    shares = pt.tensor(shape=[4])
+    function = compile_graph([shares], interpolation(cdf, shares, -np.inf, np.inf), mode)
+    draws = np.asarray(function(np.array([0.1, 0.5, 0.8, 0.7])))
+    assert draws[:3].tolist() == [0, 0.3, np.inf]
+    assert_allclose(draws[3], 0.8, rtol=1e-8)
+
+
+def test_bisection_reaches_every_digit_at_any_exponent():
+    roots = np.pi * 10.0 ** np.arange(-299, 150) * [[1], [-1]]
+    found = bisection(lambda x, _: x >= roots, pt.zeros(roots.shape), is_discrete=False).eval(mode=PLAIN)
+    assert found.tolist() == roots.tolist()
