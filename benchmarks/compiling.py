@@ -8,6 +8,8 @@ from multiprocessing import get_context
 
 import numpy as np
 
+from benchmarks.results import two_digits
+
 LIMIT = 120  # seconds, after which a contender is stopped
 
 
@@ -76,7 +78,8 @@ def main():
             if wanted is not None:
                 np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-12)
             cells = (
-                f"over {LIMIT}" if seconds is None else f"{seconds:.2g}" if seconds else "" for seconds in (ours, stock)
+                f"over {LIMIT}" if seconds is None else two_digits(seconds) if seconds else ""
+                for seconds in (ours, stock)
             )
             print(f"| {name} | {n:,} | {' | '.join(cells)} |", flush=True)
 

@@ -27,6 +27,10 @@ def duration(seconds):
     return f"{seconds / scale:.3g} {unit}"
 
 
+def two_digits(seconds):
+    return f"{seconds:.2g}" if seconds < 10 else f"{seconds:.0f}"
+
+
 def _ratio(ratio):
     return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
 
@@ -37,7 +41,7 @@ def _line(cells):
 
 def table_row(row):
     times = [f"{duration(row['seconds'][s])}, {_ratio(row['ratios'][s])}" for s in MARKERS]
-    start = " / ".join(f"{seconds['usual']:.2g}" for seconds in row["start"])
+    start = " / ".join(two_digits(seconds["usual"]) for seconds in row["start"])
     memory = "" if None in row["memory"] else " / ".join(f"{n_bytes / 1e6:.0f}" for n_bytes in row["memory"])
     return _line(
         [row["work"], row["through"], *times, row["peer"], _ratio(row["stock"]) if row["stock"] else "", start, memory]

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import loops
 from benchmarks.contenders import in_pytensor, in_torch, inputs_of, start_threads, warm_up
-from benchmarks.formulas import COMPILED, Case, normal, rng
+from benchmarks.formulas import COMPILED, FEATURES, FORMULAS, Case, normal, rng
 from benchmarks.libraries import TORCH, torch_scan
 from benchmarks.results import row
 from benchmarks.timing import race
@@ -76,4 +76,5 @@ def measure(name):
         starts["`OFG_TORCH`, compiled"] = in_pytensor(case, mode(compile=True), is_ours=True)
     figures = race(starts, case.inputs() if name in SCANS else inputs_of(case), prepare=start_threads)
     kind = ", held out" if name in HELD_OUT else ", scans" if name in SCANS else ""
-    return [row(name, ours + kind, figures, ours, peers, "Torch compiled") for ours in starts if ours not in peers]
+    omitted = [*peers, *["`to_torch`"] * (name in FEATURES | FORMULAS)]  # `kernels` has that row
+    return [row(name, ours + kind, figures, ours, peers, "Torch compiled") for ours in starts if ours not in omitted]
