@@ -37,6 +37,8 @@ WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES='mscoree=;m
 $(WINDOWS)/ready: constraints.txt | $(BIN)/python /usr/bin/wine
 	$(call foreign_python,$(WINDOWS),win-64,x86_64-pc-windows-msvc)
 	rm -f $(WINDOWS)/python/DLLs/_wmi.pyd  # Wine 8 lacks a function that it imports
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --python-platform windows --target $(WINDOWS)/site \
+		hypothesis==6.179.0  # the newest needs bcryptprimitives.dll, which Wine 8 lacks too
 	$(WINE) winecfg -v win10
 	@touch $@
 
